@@ -1,0 +1,18 @@
+"""Block-quantized matrices and the kernels that run them. Tensors in, tensors out."""
+
+from blockq_kernels.format import QuantizedMatrix
+from blockq_kernels.layout import PackedMatrix, unpack
+from blockq_kernels.ops import embedding, linear, pack
+from blockq_kernels.quantizer import quantize
+from blockq_kernels.reference import dequantize
+
+__all__ = [
+    "PackedMatrix",
+    "QuantizedMatrix",
+    "dequantize",
+    "embedding",
+    "linear",
+    "pack",
+    "quantize",
+    "unpack",
+]

@@ -1,0 +1,69 @@
+// Rows of a packed matrix as 16-bit floats: the embedding lookup, and without ids, dequantization.
+//
+// A warp writes kBlockColumns of one row, 16 bytes a lane at a time. Those eight weights are the
+// same pair in each of the four lanes that hold the row in `mma` order.
+
+#include "weights.cuh"
+
+constexpr int kSpans = ceil_div(kColumns, kBlockColumns);
+constexpr int kPasses = ceil_div(kColumns < kBlockColumns ? kColumns : kBlockColumns, 32 * 8);
+
+static_assert(kBlockColumns % (32 * 8) == 0, "a warp covers 256 columns in a pass");
+
+__device__ inline u32 word_at(const char* strip, u32 offset) {
+  return __ldg(reinterpret_cast<const u32*>(strip + offset));
+}
+
+__device__ inline Words<4> decode_eight(const char* strip, u32 row_in_strip, u32 column) {
+  const u32 g = row_in_strip % 8, tile = column / kTileColumns, block = column / kBlockSize;
+  const u32 pair = column % kTileColumns / 8 * 2 + row_in_strip / 8;
+  const Grid grid(word_at(strip, scales_offset(tile, g) + block % kTileBlocks * 4),
+                  kSymmetric ? 0 : word_at(strip, zeros_offset(block, g)), block);
+  Words<4> weights;
+#pragma unroll
+  for (int t = 0; t < 4; ++t) {
+    const u32 word = word_at(strip, codes_offset(tile, 4 * g + t) + pair / kWordPairs * 4);
+    weights.at[t] = grid.decode(word, pair);
+  }
+  return weights;
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockRows * 32)
+    gather(const char* table, const void* ids, u16* out, i64 id_bytes, i64 count, i64 rows) {
+  const i64 out_row = i64(blockIdx.x / kSpans) * kBlockRows + threadIdx.x / 32;
+  const u32 first_column = blockIdx.x % kSpans * kBlockColumns + threadIdx.x % 32 * 8;
+
+  wait_for_predecessor();
+  if (out_row >= count) return;
+
+  i64 row = id_bytes == 8   ? static_cast<const volatile i64*>(ids)[out_row]
+            : id_bytes == 4 ? static_cast<const volatile int*>(ids)[out_row]
+                            : out_row;
+  if (row < 0) row += rows;
+  const bool found = 0 <= row && row < rows;
+  if (!found) row = 0;
+  const char* strip = table + row / kStripRows * kStripBytes;
+
+  // Every load is issued before the first store. Lanes past the end reread column 0.
+  Words<4> weights[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const u32 column = first_column + pass * 32 * 8;
+    weights[pass] = decode_eight(strip, row % kStripRows, column < kColumns ? column : 0);
+  }
+
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const u32 column = first_column + pass * 32 * 8;
+    const Words<4> eight = found ? weights[pass] : Words<4>{};
+    u16* target = out + out_row * kColumns + column;
+    if constexpr (kColumns % 8 == 0) {
+      if (column < kColumns) *reinterpret_cast<Words<4>*>(target) = eight;
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (column + i < kColumns) target[i] = eight.at[i / 2] >> i % 2 * 16;
+      }
+    }
+  }
+}

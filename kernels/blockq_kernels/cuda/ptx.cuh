@@ -1,0 +1,153 @@
+// Named wrappers for the PTX that the kernels use. Needs kBfloat16, the choice of 16-bit type.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  u32 at[kCount];
+};
+
+__device__ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+// Hides where a value came from, so that it is kept in registers and not worked out at each use.
+template <typename T>
+__device__ inline T* pin(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ inline u32 pin(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// ---- 16-bit floats, singly and as the two halves of a word ----
+
+__device__ inline float widen(u16 value) {
+  float wide;
+  if constexpr (kBfloat16) {
+    asm("mov.b32 %0, {0, %1};" : "=f"(wide) : "h"(value));
+  } else {
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
+  }
+  return wide;
+}
+
+__device__ inline u16 narrow(float value) {
+  u16 rounded;
+  if constexpr (kBfloat16) {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+  } else {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+  }
+  return rounded;
+}
+
+__device__ inline u32 fma_pair(u32 a, u32 b, u32 c) {
+  u32 sum;
+  if constexpr (kBfloat16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  }
+  return sum;
+}
+
+// SM80 can neither add nor multiply BF16 except through an FMA.
+__device__ inline u32 add_pair(u32 a, u32 b) {
+  return fma_pair(a, kBfloat16 ? 0x3f803f80 : 0x3c003c00, b);  // a * 1 + b
+}
+
+__device__ inline u32 multiply_pair(u32 a, u32 b) {
+  return fma_pair(a, b, 0x80008000);  // a * b + -0
+}
+
+// One half of a word in both halves. In this form ptxas folds it into the instruction that uses it.
+__device__ inline u32 broadcast_half(u32 pair, int half) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half ? high : low));
+  return pair;
+}
+
+// (word & mask) | bits in one instruction. Left to itself, the compiler spends two.
+__device__ inline u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// ---- Tensor cores ----
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8]
+__device__ inline void mma(float (&sums)[4], const Words<4>& a, u32 b_low, u32 b_high) {
+#define BLOCKQ_MMA(type)                                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b_low), "r"(b_high))
+  if constexpr (kBfloat16) {
+    BLOCKQ_MMA("bf16");
+  } else {
+    BLOCKQ_MMA("f16");
+  }
+#undef BLOCKQ_MMA
+}
+
+// Four 8 x 8 matrices from shared memory. Lane `l` names row `l % 8` of matrix `l / 8`.
+__device__ inline Words<4> load_matrices(u32 shared_address) {
+  Words<4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3])
+               : "r"(shared_address)
+               : "memory");
+  return m;
+}
+
+// ---- Shared memory ----
+
+template <int kCount>
+__device__ inline Words<kCount> load_shared(u32 address) {
+  return *static_cast<const Words<kCount>*>(__cvta_shared_to_generic(address));
+}
+
+// Start to copy 16 bytes of weights, and have L2 fetch the bytes around them.
+__device__ inline void copy_async(u32 shared_address, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
+               :
+               : "r"(shared_address), "l"(source)
+               : "memory");
+}
+
+// Start to copy 16 bytes, or to write zeros if the source does not exist.
+__device__ inline void copy_async_or_zero(u32 shared_address, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address), "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroupsLeftInFlight>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+}
+
+// ---- Synchronization ----
+
+__device__ inline void sync_barrier(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// From SM90 a kernel starts while its predecessor still runs. Before this call it may read only
+// weights, and write nothing. Its own successor is released after the wait, so that no kernel
+// ever overlaps any but its neighbours.
+__device__ inline void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

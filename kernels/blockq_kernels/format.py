@@ -1,0 +1,148 @@
+"""The exchange format: the bytes of ONNX Runtime's MatMulNBits and GatherBlockQuantized."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+WIDTHS = (4,)
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedMatrix:
+    """An [N, K] matrix whose weights are `(code - zero_point) * scale`.
+
+    Each row is cut into `blocks = ceil(K / block_size)` blocks, and the last is stored whole.
+    Codes and zero points fill a byte from the low bits up, and each row starts on a new byte.
+    """
+
+    codes: Tensor  # uint8 [N, blocks, block_size * bits / 8]
+    scales: Tensor  # float [N, blocks]
+    zero_points: Tensor | None = None  # uint8 [N, ceil(blocks * bits / 8)]; None is symmetric
+    _: KW_ONLY
+    columns: int
+    bits: int = 4
+    block_size: int = 32
+
+    def __post_init__(self) -> None:
+        check_format(self.bits, self.block_size)
+        if self.codes.dim() != 3 or self.rows < 1 or self.columns < 1:
+            raise ValueError(
+                "codes must be [rows, blocks, bytes] with at least one row and one column, "
+                f"got {list(self.codes.shape)} and columns={self.columns}"
+            )
+        rows, blocks, device = self.rows, ceil_div(self.columns, self.block_size), self.device
+        block_bytes = self.block_size * self.bits // 8
+        check_tensor("codes", self.codes, (rows, blocks, block_bytes), (torch.uint8,), device)
+        check_tensor("scales", self.scales, (rows, blocks), FLOAT_TYPES, device)
+        if self.zero_points is not None:
+            shape = (rows, ceil_div(blocks * self.bits, 8))
+            check_tensor("zero_points", self.zero_points, shape, (torch.uint8,), device)
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def to(self, device: torch.device | str) -> "QuantizedMatrix":
+        zero_points = None if self.zero_points is None else self.zero_points.to(device)
+        codes, scales = self.codes.to(device), self.scales.to(device)
+        return replace(self, codes=codes, scales=scales, zero_points=zero_points)
+
+    def _fields(self, rows: slice) -> "Fields":
+        scales = self.scales[rows]
+        if self.zero_points is None:
+            zeros = torch.full_like(scales, middle_code(self.bits), dtype=torch.uint8)
+        else:
+            zeros = split_bytes(self.zero_points[rows], self.bits)[:, : scales.shape[1]]
+        return Fields(split_bytes(self.codes[rows], self.bits), scales, zeros)
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Some rows of a matrix, spread out to one element for each number."""
+
+    codes: Tensor  # uint8 [rows, blocks, block_size]
+    scales: Tensor  # float [rows, blocks]
+    zeros: Tensor  # uint8 [rows, blocks]; the middle code if symmetric
+
+
+def from_fields(
+    chunks: Iterator[Fields], columns: int, bits: int, symmetric: bool
+) -> QuantizedMatrix:
+    """Stack chunks of rows, each of which is compacted before the next is made."""
+    parts = [(join_bytes(f.codes, bits), f.scales, join_bytes(f.zeros, bits)) for f in chunks]
+    codes, scales, zero_points = (torch.cat(part) for part in zip(*parts, strict=True))
+    return QuantizedMatrix(
+        codes,
+        scales,
+        None if symmetric else zero_points,
+        columns=columns,
+        bits=bits,
+        block_size=codes.shape[2] * 8 // bits,
+    )
+
+
+def check_format(bits: int, block_size: int) -> None:
+    for name, value, choices in (("bits", bits, WIDTHS), ("block_size", block_size, BLOCK_SIZES)):
+        if not isinstance(value, int) or value not in choices:
+            raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int, ...] | None,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+) -> None:
+    if shape is not None and tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device} with the weights, got {tensor.device}")
+
+
+def middle_code(bits: int) -> int:
+    """The zero point of a symmetric matrix."""
+    return 1 << (bits - 1)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def join_bytes(values: Tensor, bits: int) -> Tensor:
+    """Pack the last axis into bytes, low bits first."""
+    per_byte = 8 // bits
+    values = F.pad(values, (0, -values.shape[-1] % per_byte))
+    joined = values[..., ::per_byte].contiguous()
+    for place in range(1, per_byte):
+        joined |= values[..., place::per_byte] << place * bits
+    return joined
+
+
+def split_bytes(joined: Tensor, bits: int) -> Tensor:
+    """The inverse of `join_bytes`, spare values included."""
+    # Widen each byte to an integer and spread its values over that one's bytes: no strided copy.
+    wide = joined.contiguous().to({8: torch.uint8, 4: torch.int16, 2: torch.int32}[bits])
+    mask = (1 << bits) - 1
+    spread = wide & mask
+    for place in range(1, 8 // bits):
+        spread |= (wide >> place * bits & mask) << place * 8
+    return spread.flatten().view(torch.uint8).view(*joined.shape[:-1], -1)
+
+
+def row_chunks(rows: int, columns: int, device: torch.device, multiple: int = 1) -> list[slice]:
+    """Runs of rows whose scratch stays in a CPU's cache, or fills a GPU without crowding it."""
+    weights = 1 << 19 if device.type == "cpu" else 1 << 23
+    step = ceil_div(weights, columns * multiple) * multiple
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]

@@ -1,0 +1,165 @@
+"""Compile a kernel of `cuda/` with NVRTC, keep it on disk, and launch it."""
+
+import ctypes
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+from blockq_kernels.device import describe
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The kernel `name` of `cuda/<name>.cu`, specialized by compile-time constants."""
+
+    name: str
+    constants: tuple[tuple[str, int], ...]
+    threads: int
+    shared_bytes: int = 0
+
+
+class Kernel:
+    """A variant that is loaded on one GPU."""
+
+    def __init__(self, variant: Variant, image: bytes, index: int) -> None:
+        self._variant, self._index = variant, index
+        self._context = _primary_context(index)
+        self._attributes = [_dependent_launch()] if describe(index).has_dependent_launch else []
+        _check(driver.cuCtxPushCurrent(self._context))
+        try:
+            module = _check(driver.cuModuleLoadData(image))
+            self._function = _check(driver.cuModuleGetFunction(module, variant.name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _check(driver.cuFuncSetAttribute(self._function, limit, variant.shared_bytes))
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def launch(self, blocks: int, *arguments: int) -> None:
+        """Run on PyTorch's current stream. Every argument is 64 bits: an address or a count."""
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = blocks, self._variant.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = self._variant.shared_bytes
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._index)
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        typed = (arguments, (ctypes.c_void_p,) * len(arguments))
+        # The calling thread may be on another GPU, or may not have touched CUDA yet.
+        driver.cuCtxPushCurrent(self._context)
+        result = driver.cuLaunchKernelEx(config, self._function, typed, 0)
+        driver.cuCtxPopCurrent()
+        _check(result)
+
+
+_loaded: dict[tuple[Variant, int], Kernel] = {}
+
+
+def load(variants: Sequence[Variant], index: int) -> list[Kernel]:
+    """The variants, ready to launch on GPU `index`. New ones compile side by side."""
+    new = [variant for variant in dict.fromkeys(variants) if (variant, index) not in _loaded]
+    target = _target(index)
+    with ThreadPoolExecutor() as pool:
+        images = pool.map(lambda variant: build(variant, target), new)
+        for variant, image in zip(new, images, strict=True):
+            _loaded[variant, index] = Kernel(variant, image, index)
+    return [_loaded[variant, index] for variant in variants]
+
+
+def build(variant: Variant, target: str) -> bytes:
+    """Machine code for `sm_XY`, or PTX for `compute_XY`, through the disk cache. Needs no GPU."""
+    constants = "".join(f"constexpr int {name} = {value:d};\n" for name, value in variant.constants)
+    program = f'{constants}#include "{variant.name}.cu"\n'
+    options = [f"--gpu-architecture={target}", "--std=c++17"]
+    recipe = repr((program, options, _sources(), nvrtc.nvrtcVersion()[1:]))
+    path = cache_dir() / f"{variant.name}-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.bin"
+    if path.exists():
+        return path.read_bytes()
+    image = _compile(program, options, ptx=target.startswith("compute"))
+    _store(path, image)
+    return image
+
+
+def cache_dir() -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("BLOCKQ_CACHE_DIR") or user_cache / "blockq").expanduser()
+
+
+def _target(index: int) -> str:
+    capability = describe(index).capability
+    # A card that is described as an older one runs that generation's code from PTX.
+    kind = "sm" if capability == torch.cuda.get_device_capability(index) else "compute"
+    return f"{kind}_{capability[0]}{capability[1]}"
+
+
+@cache
+def _sources() -> dict[str, bytes]:
+    paths = sorted((files("blockq_kernels") / "cuda").iterdir(), key=lambda path: path.name)
+    return {path.name: path.read_bytes() for path in paths if path.name.endswith((".cu", ".cuh"))}
+
+
+def _compile(text: str, options: list[str], ptx: bool) -> bytes:
+    names, sources = [name.encode() for name in _sources()], list(_sources().values())
+    program = _check(nvrtc.nvrtcCreateProgram(text.encode(), b"main", len(names), sources, names))
+
+    def read(get_size: Any, get: Any) -> bytes:
+        buffer = bytearray(_check(get_size(program)))
+        _check(get(program, buffer))
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if status:
+            log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            raise RuntimeError(f"NVRTC could not compile, with {options}:\n{text}{log.decode()}")
+        if ptx:
+            return read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        return read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _store(path: Path, image: bytes) -> None:
+    """Rename a finished file into place, so that other processes see all of it or none."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            with draft.open("wb") as file:
+                file.write(image)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise OSError(
+            f"blockq cannot write its kernel cache in {path.parent} ({error.strerror}). "
+            "Set BLOCKQ_CACHE_DIR to a writable folder."
+        ) from error
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    return _check(driver.cuDevicePrimaryCtxRetain(_check(driver.cuDeviceGet(index))))
+
+
+def _dependent_launch() -> Any:
+    """Lets a kernel start before its predecessor ends, up to its `wait_for_predecessor`."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    """The bindings return a status, then the value if there is one."""
+    if result[0]:
+        raise RuntimeError(f"CUDA call failed: {result[0].name}")
+    return result[-1]

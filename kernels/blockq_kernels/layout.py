@@ -1,0 +1,203 @@
+"""The kernels' order of a matrix. It lives in memory only; `cuda/weights.cuh` is its reader.
+
+Sixteen rows make a strip, which is one run of bytes:
+
+    strip    | codes: tile 0, tile 1, ... | scales | zero points |
+
+A tile is 64 columns of a strip, held as the four 16 x 16 register operands that `mma` and
+`wgmma` both take. K stays in its natural order, because `wgmma` reads the activations so.
+Lane `4 * g + t` of a warp owns 16 adjacent bytes, which are a word for each operand:
+
+    bit      28       24       20       16       12       8        4        0
+    row      g + 8    g        g + 8    g        g + 8    g        g + 8    g
+    column   2t + 9   2t + 9   2t + 1   2t + 1   2t + 8   2t + 8   2t       2t
+
+So one shift and one mask leave a pair of neighbouring weights in the halves of a register.
+Scales and zero points also come in pairs, of row `g` and row `g + 8`:
+
+    scales        [tile, or block if that is longer][g][block in the tile][2]
+    zero points   [word][g], where a word holds the pairs of four blocks, placed as codes are
+
+Padding decodes to exactly zero, and so do all-zero bytes.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from blockq_kernels.format import (
+    Fields,
+    QuantizedMatrix,
+    ceil_div,
+    check_format,
+    check_tensor,
+    from_fields,
+    join_bytes,
+    middle_code,
+    row_chunks,
+    split_bytes,
+)
+
+STRIP_ROWS = 16
+TILE_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What it takes to read a packed matrix."""
+
+    rows: int
+    columns: int
+    bits: int
+    block_size: int
+    symmetric: bool
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(matrix: QuantizedMatrix) -> "Layout":
+        symmetric, dtype = matrix.zero_points is None, matrix.scales.dtype
+        return Layout(matrix.rows, matrix.columns, matrix.bits, matrix.block_size, symmetric, dtype)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.columns, TILE_COLUMNS)
+
+    @property
+    def tile_blocks(self) -> int:
+        """The blocks that one tile touches."""
+        return ceil_div(TILE_COLUMNS, self.block_size)
+
+    @property
+    def blocks(self) -> int:
+        """The blocks of a row that is padded to whole tiles."""
+        return ceil_div(self.tiles * TILE_COLUMNS, self.block_size)
+
+    @property
+    def section_bytes(self) -> tuple[int, int, int]:
+        """The sizes of a strip's codes, scales and zero points."""
+        zero_words = 0 if self.symmetric else ceil_div(self.blocks * self.bits, 16)
+        return (
+            STRIP_ROWS * self.tiles * TILE_COLUMNS * self.bits // 8,
+            STRIP_ROWS * self.blocks * self.dtype.itemsize,
+            STRIP_ROWS * zero_words * 2,
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of the packed bytes. Every section is a whole number of memory sectors."""
+        return ceil_div(self.rows, STRIP_ROWS), sum(self.section_bytes)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """A matrix in kernel order, as made by `pack`. Its bytes may change between releases."""
+
+    data: Tensor
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        check_format(self.layout.bits, self.layout.block_size)
+        check_tensor("data", self.data, self.layout.shape, (torch.uint8,), self.data.device)
+
+
+def to_strips(matrix: QuantizedMatrix) -> Tensor:
+    layout = Layout.of(matrix)
+    data = matrix.codes.new_empty(layout.shape)
+    for rows in row_chunks(layout.rows, layout.columns, data.device, STRIP_ROWS):
+        data[_strips_of(rows)] = _write_strips(matrix._fields(rows), layout)
+    return data
+
+
+def unpack(weight: PackedMatrix) -> QuantizedMatrix:
+    """The inverse of `pack`. Codes past the last column come back as their zero point."""
+    layout = weight.layout
+    chunks = row_chunks(layout.rows, layout.columns, weight.data.device, STRIP_ROWS)
+    fields = (read_rows(weight, rows) for rows in chunks)
+    return from_fields(fields, layout.columns, layout.bits, layout.symmetric)
+
+
+def read_rows(weight: PackedMatrix, rows: slice) -> Fields:
+    """The numbers of a run of rows that starts on a strip."""
+    layout, strips = weight.layout, weight.data[_strips_of(rows)]
+    count, bits = len(strips), layout.bits
+    code_bytes, scale_bytes, zero_bytes = strips.split(list(layout.section_bytes), dim=1)
+
+    tiles = _reorder(split_bytes(code_bytes, bits), _tile_order(bits).argsort())
+    codes = tiles.view(count, -1, STRIP_ROWS, TILE_COLUMNS).transpose(1, 2)
+    codes = codes.reshape(count * STRIP_ROWS, -1)
+    scales = _from_row_pairs(scale_bytes.view(layout.dtype), layout.tile_blocks)
+    if layout.symmetric:
+        zeros = torch.full_like(scales, middle_code(bits), dtype=torch.uint8)
+    else:
+        pairs = _reorder(split_bytes(zero_bytes, bits), _word_order(bits).argsort())
+        zeros = _from_row_pairs(pairs, 16 // bits)
+
+    height, blocks = rows.stop - rows.start, ceil_div(layout.columns, layout.block_size)
+    scales, zeros = scales[:height, :blocks], zeros[:height, :blocks]
+    codes = _pad_with_zero_points(codes[:height], zeros, layout)
+    return Fields(codes.unflatten(1, (blocks, -1)), scales, zeros)
+
+
+def _write_strips(fields: Fields, layout: Layout) -> Tensor:
+    height, blocks = fields.scales.shape
+    padding = (0, layout.blocks - blocks, 0, -height % STRIP_ROWS)
+    scales, zeros = F.pad(fields.scales, padding), F.pad(fields.zeros, padding)
+    count, bits = len(scales) // STRIP_ROWS, layout.bits
+
+    codes = F.pad(fields.codes.flatten(1), (0, 0, *padding[2:]))
+    codes = _pad_with_zero_points(codes, zeros, layout)[:, : layout.tiles * TILE_COLUMNS]
+    tiles = codes.reshape(count, STRIP_ROWS, -1, TILE_COLUMNS).transpose(1, 2).flatten(1)
+    sections = [
+        join_bytes(_reorder(tiles, _tile_order(bits)), bits),
+        _to_row_pairs(scales, layout.tile_blocks).view(torch.uint8),
+    ]
+    if not layout.symmetric:
+        pairs = _to_row_pairs(zeros, 16 // bits)
+        sections.append(join_bytes(_reorder(pairs, _word_order(bits)), bits))
+    return torch.cat(sections, dim=1)
+
+
+def _strips_of(rows: slice) -> slice:
+    return slice(rows.start // STRIP_ROWS, ceil_div(rows.stop, STRIP_ROWS))
+
+
+def _pad_with_zero_points(codes: Tensor, zeros: Tensor, layout: Layout) -> Tensor:
+    """Fill out the blocks of `zeros`. Any other code could overflow FP16, and 0 * inf is NaN."""
+    whole, within = divmod(layout.columns, layout.block_size)
+    padding = zeros[:, whole:].repeat_interleave(layout.block_size, dim=1)[:, within:]
+    return torch.cat([codes[:, : layout.columns], padding], dim=1)
+
+
+def _word_order(bits: int) -> Tensor:
+    """A word takes the first code of each pair in its low half, and the second in its high."""
+    return torch.arange(32 // bits, device="cpu").view(-1, 2).T.flatten()
+
+
+@cache
+def _tile_order(bits: int) -> Tensor:
+    """For each code of a packed tile, its place in the tile read row by row."""
+    places = torch.arange(STRIP_ROWS * TILE_COLUMNS, device="cpu")
+    row_half, g, operand, column_half, t, parity = range(6)
+    pairs = places.view(2, 8, 4, 2, 4, 2).permute(g, t, operand, column_half, row_half, parity)
+    return _reorder(pairs.reshape(1, -1), _word_order(bits)).flatten()
+
+
+def _reorder(lines: Tensor, order: Tensor) -> Tensor:
+    """Apply `order` to every run of that many elements."""
+    runs = lines.reshape(-1, len(order))
+    return runs.gather(1, order.to(lines.device).expand_as(runs)).view(len(lines), -1)
+
+
+def _to_row_pairs(per_block: Tensor, run: int) -> Tensor:
+    """[row, block] to a line for each strip, as [run of blocks][g][block in the run][2]."""
+    per_block = F.pad(per_block, (0, -per_block.shape[1] % run))
+    runs = per_block.reshape(-1, 2, 8, per_block.shape[1] // run, run)
+    return runs.permute(0, 3, 2, 4, 1).flatten(1)
+
+
+def _from_row_pairs(lines: Tensor, run: int) -> Tensor:
+    runs = lines.unflatten(1, (-1, 8, run, 2))
+    return runs.permute(0, 4, 2, 1, 3).reshape(len(lines) * STRIP_ROWS, -1)

@@ -1,0 +1,101 @@
+"""Float matrix to `QuantizedMatrix`, by a search for each block's scale and zero point."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from blockq_kernels.format import (
+    FLOAT_TYPES,
+    Fields,
+    QuantizedMatrix,
+    check_format,
+    check_tensor,
+    from_fields,
+    middle_code,
+    row_chunks,
+)
+
+# Steps added to the plain rule's count. More steps clip the extremes for a finer grid.
+_RANGE_STRETCHES = (-1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 2.0)
+_PEAK_STRETCHES = (-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+@torch.no_grad()
+def quantize(
+    weight: Tensor, bits: int = 4, block_size: int = 32, symmetric: bool = False
+) -> QuantizedMatrix:
+    """Quantize an [N, K] matrix on its own device. The scales take the weight's type."""
+    check_format(bits, block_size)
+    if weight.dim() != 2 or weight.numel() == 0:
+        raise ValueError(f"weight must be a non-empty matrix, got shape {list(weight.shape)}")
+    check_tensor("weight", weight, None, FLOAT_TYPES, weight.device)
+    rows, columns = weight.shape
+    chunks = (
+        _quantize_rows(weight[chunk], bits, block_size, symmetric)
+        for chunk in row_chunks(rows, columns, weight.device)
+    )
+    return from_fields(chunks, columns, bits, symmetric)
+
+
+def _quantize_rows(weight: Tensor, bits: int, block_size: int, symmetric: bool) -> Fields:
+    # Every grid holds zero exactly, so padding a short block does not sway its search.
+    padded = F.pad(weight.float(), (0, -weight.shape[1] % block_size))
+    blocks = padded.reshape(len(weight), -1, block_size)
+    peak = blocks.abs().amax(-1, keepdim=True)
+    if not peak.isfinite().all():
+        raise ValueError("weight holds NaN or infinite values, which cannot be quantized")
+
+    scale, zero = _search(blocks, peak, bits, symmetric, weight.dtype)
+    steps = _nearest_steps(blocks, scale, zero, bits).nan_to_num_(0)  # 0 / 0 in an empty block
+    finite_steps = (torch.finfo(weight.dtype).max / scale.abs()).floor()
+    codes = steps.clamp_(-finite_steps, finite_steps) + zero
+    return Fields(codes.byte(), scale.squeeze(-1).to(weight.dtype), zero.squeeze(-1).byte())
+
+
+def _search(
+    blocks: Tensor, peak: Tensor, bits: int, symmetric: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Of the candidate grids, each refitted and rounded to `dtype`, the one of least error."""
+    unit = blocks / peak  # squares of the weights themselves could overflow or vanish
+    best_gain, best_scale = torch.zeros_like(peak), torch.zeros_like(peak)
+    best_zero = torch.full_like(peak, middle_code(bits))
+    for step, zero in (_peak_grids if symmetric else _range_grids)(unit, bits):
+        steps = _nearest_steps(unit, step, zero, bits)
+        overlap = (steps * unit).sum(-1, keepdim=True)
+        norm = steps.square_().sum(-1, keepdim=True)
+        scale = (overlap / norm * peak).to(dtype).float()
+        # The squared error is |unit|^2 - gain. An empty block gains NaN, which never wins.
+        fitted = scale / peak
+        gain = fitted * (2 * overlap - fitted * norm)
+        wins = gain > best_gain
+        best_gain = gain.where(wins, best_gain)
+        best_scale = scale.where(wins, best_scale)
+        best_zero = zero.where(wins, best_zero)
+    return best_scale, best_zero
+
+
+def _range_grids(blocks: Tensor, bits: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Grids that span the block and zero, with the two zero points nearest to centring them."""
+    top = (1 << bits) - 1
+    low = blocks.amin(-1, keepdim=True).clamp_(max=0)
+    high = blocks.amax(-1, keepdim=True).clamp_(min=0)
+    for stretch in _RANGE_STRETCHES:
+        step = (high - low) / (top + stretch)
+        below_centre = ((top - (high + low) / step) / 2).floor()
+        yield step, below_centre.clamp(0, top)
+        yield step, (below_centre + 1).clamp(0, top)
+
+
+def _peak_grids(blocks: Tensor, bits: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Symmetric grids, signed so that their longer side faces the block's largest weight."""
+    signed_peak = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
+    zero = torch.full_like(signed_peak, middle_code(bits))
+    for stretch in _PEAK_STRETCHES:
+        yield signed_peak / -(middle_code(bits) + stretch), zero
+
+
+def _nearest_steps(blocks: Tensor, step: Tensor, zero: Tensor, bits: int) -> Tensor:
+    """`code - zero` of the grid point nearest to each weight."""
+    return (blocks / step).round_().clamp_(min=-zero).clamp_(max=(1 << bits) - 1 - zero)

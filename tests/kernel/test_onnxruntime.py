@@ -1,0 +1,67 @@
+"""ONNX Runtime, given our bytes unchanged, gives our answers."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given
+from onnx import helper
+
+from blockq_kernels import embedding, linear, pack, quantize
+from matrices import DEVICES, matrices, randn
+
+
+def run_operator(name, inputs, **attributes):
+    feeds = {key: tensor.cpu().numpy() for key, tensor in inputs.items() if tensor is not None}
+    node = helper.make_node(
+        name, [key if key in feeds else "" for key in inputs], ["y"], domain="com.microsoft",
+        **attributes,
+    )  # fmt: skip
+    types = {key: helper.np_dtype_to_tensor_dtype(array.dtype) for key, array in feeds.items()}
+    graph = helper.make_graph(
+        [node],
+        name,
+        [helper.make_tensor_value_info(key, types[key], feeds[key].shape) for key in feeds],
+        [helper.make_tensor_value_info("y", types["scales"], None)],
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    return torch.from_numpy(np.asarray(session.run(None, feeds)[0]))
+
+
+def ort_linear(x, q, bias):
+    inputs = {"a": x, "b": q.codes, "scales": q.scales, "zeros": q.zero_points}
+    inputs |= {"g_idx": None, "bias": bias}
+    sizes = {"K": q.columns, "N": q.rows, "bits": q.bits, "block_size": q.block_size}
+    return run_operator("MatMulNBits", inputs, **sizes)
+
+
+def ort_embedding(ids, q):
+    inputs = {"data": q.codes.flatten(1), "ids": ids, "scales": q.scales, "zeros": q.zero_points}
+    rows = run_operator("GatherBlockQuantized", inputs, bits=q.bits, block_size=q.block_size)
+    return rows[..., : q.columns]
+
+
+@given(matrices(dtypes=[torch.float32]))
+def test_linear_is_matmul_nbits(matrix):
+    x, bias = randn(2, 3, matrix.columns), randn(matrix.rows, seed=1)
+    expected = ort_linear(x, matrix, bias)
+    assert (linear(x, pack(matrix), bias) - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+@given(matrices(dtypes=[torch.float32, torch.float16]))
+def test_embedding_is_gather_block_quantized(matrix):
+    ids = torch.arange(-matrix.rows, matrix.rows).view(2, -1)
+    assert torch.equal(embedding(ids, pack(matrix)), ort_embedding(ids, matrix))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_one_quantized_table_serves_both_operators(device, symmetric):
+    matrix = quantize(randn(300, 576, dtype=torch.float16, device=device), symmetric=symmetric)
+    table, ids = pack(matrix), torch.tensor([0, 17, 299], device=device)
+    hidden = embedding(ids, table)
+    assert torch.equal(hidden.cpu(), ort_embedding(ids, matrix))
+    expected = ort_linear(hidden, matrix, None)
+    assert (linear(hidden, table).cpu() - expected).abs().max() <= 2e-3 * expected.abs().max()

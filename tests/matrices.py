@@ -1,0 +1,75 @@
+"""Seeded matrices, and the error that a product of them may have."""
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from blockq_kernels import QuantizedMatrix, dequantize, embedding, linear, pack
+from blockq_kernels.format import BLOCK_SIZES, WIDTHS, ceil_div
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+HALF_TYPES = [torch.bfloat16, torch.float16]
+TOKENS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 100, 129, 256, 300)  # reaches every kernel
+
+
+def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).to(dtype)
+
+
+def random_matrix(
+    rows, columns, bits=4, block_size=32, symmetric=False, dtype=torch.bfloat16, device="cpu"
+):
+    """Every byte is random, spare ones included, and scales have both signs."""
+    generator = torch.Generator(device).manual_seed(rows * 100_003 + columns)
+
+    def random_bytes(*shape):
+        return torch.randint(256, shape, generator=generator, dtype=torch.uint8, device=device)
+
+    blocks = ceil_div(columns, block_size)
+    return QuantizedMatrix(
+        random_bytes(rows, blocks, block_size * bits // 8),
+        (torch.randn(rows, blocks, generator=generator, device=device) / 2**bits / 4).to(dtype),
+        None if symmetric else random_bytes(rows, ceil_div(blocks * bits, 8)),
+        columns=columns,
+        bits=bits,
+        block_size=block_size,
+    )
+
+
+def matrices(dtypes=(*HALF_TYPES, torch.float32)):
+    return st.builds(
+        random_matrix,
+        rows=st.integers(1, 70),
+        columns=st.integers(1, 600),
+        bits=st.sampled_from(WIDTHS),
+        block_size=st.sampled_from(BLOCK_SIZES),
+        symmetric=st.booleans(),
+        dtype=st.sampled_from(dtypes),
+    )
+
+
+def assert_is_product(y, x, matrix, bias=None):
+    """`y` is the exact product, off only by float32 sums and one rounding to its own type."""
+    weight, x = dequantize(matrix).double(), x.double()
+    exact, magnitude = x @ weight.T, x.abs() @ weight.abs().T
+    if bias is not None:
+        exact, magnitude = exact + bias, magnitude + bias.abs()
+    assert (y.shape, y.dtype) == (exact.shape, matrix.scales.dtype)
+
+    error, limits = (y - exact).abs(), torch.finfo(y.dtype)
+    half_a_place = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal)
+    worst = (error - half_a_place - 2**-20 * magnitude).max()
+    assert worst <= 0, f"an element is {worst:.3g} beyond its bound"
+    rounding = (exact.to(y.dtype) - exact).norm()
+    assert error.norm() <= 1.1 * rounding + 2**-22 * magnitude.norm()
+
+
+def check_both_operators(matrix, token_counts=TOKENS):
+    weight, like = pack(matrix), {"dtype": matrix.scales.dtype, "device": matrix.device}
+    for tokens in token_counts:
+        x = randn(tokens, matrix.columns, **like, seed=tokens)
+        for bias in (None, randn(matrix.rows, **like)):
+            assert_is_product(linear(x, weight, bias), x, matrix, bias)
+    ids = torch.arange(matrix.rows, device=matrix.device).flip(0)
+    assert torch.equal(embedding(ids, weight), dequantize(matrix).flip(0))
