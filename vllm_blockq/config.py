@@ -1,0 +1,111 @@
+"""blockq as vLLM sees it: a quantization config that hands each layer its method.
+
+Every vLLM process imports this, so whatever pulls in vLLM's layers is imported where it is used.
+"""
+
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import torch
+from torch import nn
+from vllm.config import ModelConfig, get_current_vllm_config
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
+from vllm.platforms import current_platform
+
+from blockq_kernels.device import require_supported
+from vllm_blockq.names import HEAD, CheckpointNames
+from vllm_blockq.recipe import Recipe
+
+if TYPE_CHECKING:
+    from vllm_blockq.loading import ModelLoad
+
+
+class BlockqConfig(QuantizationConfig):
+    def __new__(cls) -> Self:
+        from vllm_blockq.layers.pluggable import register_tables
+
+        # This runs in the workers too, which unpickle the config, and in no process without one.
+        register_tables()
+        return super().__new__(cls)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recipe = Recipe()
+        self._names = CheckpointNames({})
+        self._load: ModelLoad | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_load": None}
+
+    def get_name(self) -> str:
+        return "blockq"
+
+    # These two let everything through to `_require_supported`, whose errors say what to do.
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> NoReturn:
+        raise ValueError(
+            f"blockq quantizes float checkpoints, and this one is already quantized with "
+            f"{config.get('quant_method', 'another method')}. Serve the float original, or leave "
+            "out --quantization blockq."
+        )
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        """Claim a quantized checkpoint only on request, so that `from_config` gets to answer."""
+        return "blockq" if user_quant == "blockq" else None
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self.recipe = Recipe.parse(getattr(hf_config, "blockq", {}))
+        # vLLM's compile cache is keyed on the model's config, and not on this one.
+        hf_config.blockq_cache_key = {"version": version("vllm-blockq"), **self.recipe.model_dump()}
+        if self.recipe.has_patterns:
+            self._names = names = CheckpointNames.read(model_name, revision)
+            if names.modules:  # a tied head is a module too, though it is not stored
+                self.recipe.check_patterns({HEAD, *names.modules}, {HEAD, *names.matrices})
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._names.add_renaming(hf_to_vllm_mapper)
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        from vllm_blockq.loading import LAYERS, ModelLoad
+
+        if not isinstance(layer, LAYERS):
+            return None
+        if self._load is None or self._load.finished:
+            engine = get_current_vllm_config()
+            _require_supported(engine.model_config)
+            self._load = ModelLoad(self.recipe, self._names, engine)
+        return self._load.method_for(layer, prefix, self.packed_modules_mapping)
+
+
+def _require_supported(model: ModelConfig) -> None:
+    if current_platform.is_cuda():
+        require_supported(torch.cuda.get_device_capability(), model.dtype)
+    elif not current_platform.is_cpu():
+        raise ValueError(
+            f"blockq runs on NVIDIA GPUs and on CPUs, not on {current_platform.device_name}. "
+            "Use another quantization method."
+        )
+    if model.is_moe:
+        raise ValueError(
+            f"{model.architecture} is a mixture of experts, and blockq cannot quantize experts, "
+            "which hold most of its weights. Use another quantization method."
+        )

@@ -1,0 +1,1 @@
+"""Adapters from vLLM's layers to the kernels."""

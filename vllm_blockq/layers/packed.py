@@ -1,0 +1,31 @@
+"""What linear layers and tables have in common."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from blockq_kernels import PackedMatrix, linear
+from blockq_kernels.layout import Layout
+from vllm_blockq.recipe import Format
+
+
+class PackedMethod(LinearMethodBase):
+    """Runs one layer whose `weight` is a float on the meta device, and packed bytes once loaded.
+
+    vLLM visits every layer after the last weight has arrived; that is when to call `on_loaded`.
+    """
+
+    uses_meta_device = True
+    layout: Layout
+
+    def __init__(self, format: Format, dummy: bool, on_loaded: Callable[[], None]) -> None:
+        self.format = format
+        self.dummy = dummy
+        self.on_loaded = on_loaded
+
+    def matrix(self, layer: nn.Module) -> PackedMatrix:
+        return PackedMatrix(layer.weight, self.layout)  # type: ignore[arg-type]
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, self.matrix(layer), bias)

@@ -1,0 +1,117 @@
+"""One model's way from its first layer being built to its last weight being checked."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from vllm_blockq import audit
+from vllm_blockq.layers.embedding import BlockqTableMethod, install_table, share_if_equal
+from vllm_blockq.layers.linear import BlockqLinearMethod, FloatLinearMethod
+from vllm_blockq.names import CheckpointNames
+from vllm_blockq.recipe import Recipe
+from vllm_blockq.summary import summarize
+from vllm_blockq.watch import ModelWatch
+
+logger = init_logger("vllm.blockq")  # vLLM prints only the loggers below its own
+
+LAYERS = (LinearBase, VocabParallelEmbedding)
+_NAMED_WHEN_BUILT = (BlockqLinearMethod, BlockqTableMethod, FloatLinearMethod)
+
+
+class ModelLoad:
+    def __init__(self, recipe: Recipe, names: CheckpointNames, engine: VllmConfig) -> None:
+        self.finished = False
+        self._recipe = recipe
+        self._names = names
+        self._dummy = engine.load_config.load_format == "dummy"
+        self._is_whole_model = engine.parallel_config.pipeline_parallel_size == 1
+        model = engine.model_config
+        self._vocabulary = model.get_vocab_size()
+        # vLLM unties a tied model whose checkpoint stores the head, and reties only float tables.
+        self._stores_tied_head = model.word_embeddings_untied_by_checkpoint
+        self._tied = self._stores_tied_head or any(
+            getattr(config, "tie_word_embeddings", False)
+            for config in (model.hf_config, model.hf_text_config)
+        )
+        self._embedding: str | None = None
+        self._matrices: set[str] = set()
+        self._watch = ModelWatch()
+
+    def method_for(
+        self, layer: nn.Module, prefix: str, fusions: Mapping[str, Sequence[str]]
+    ) -> QuantizeMethodBase | None:
+        if isinstance(layer, LinearBase):
+            return self._linear_method(layer, prefix, fusions)
+        return self._table_method(layer, prefix)
+
+    def _linear_method(
+        self, layer: LinearBase, prefix: str, fusions: Mapping[str, Sequence[str]]
+    ) -> BlockqLinearMethod | FloatLinearMethod:
+        parts = self._names.of_linear(prefix, fusions)
+        self._matrices.update(parts)
+        self._watch.follow(layer)
+        if format := self._recipe.linear_format(parts):
+            return BlockqLinearMethod(parts, format, self._dummy, self.finish)
+        return FloatLinearMethod(self.finish)
+
+    def _table_method(self, layer: VocabParallelEmbedding, prefix: str) -> BlockqTableMethod | None:
+        if layer.org_vocab_size != self._vocabulary:
+            return None  # a table of positions or token types
+        is_head = isinstance(layer, ParallelLMHead)
+        name = self._names.of_table(prefix, (layer.org_vocab_size, layer.embedding_dim), is_head)
+        self._matrices.add(name)
+        self._watch.follow(layer)
+        if not is_head:
+            self._embedding = self._embedding or name
+        elif self._tied and self._embedding:
+            self._recipe.check_tie(self._embedding, name)
+        format = self._recipe.table_format(name)
+        return BlockqTableMethod(name, format, self._dummy, self.finish) if format else None
+
+    def finish(self) -> None:
+        """Every layer calls this once all weights have arrived. The first call does the work."""
+        if self.finished:
+            return
+        self.finished = True
+        model = self._watch.stop()
+        if self._is_whole_model:
+            self._check_patterns(model)
+        self._install_tables(model)
+        for name, weight in model.named_parameters():
+            if audit.is_auditable(weight):
+                audit.require_loaded(name, weight)
+        logger.info("%s", summarize(model))
+
+    def _check_patterns(self, model: nn.Module) -> None:
+        """Matching a stored name is not enough: a pattern must have reached the built model."""
+        others = {
+            self._names.of_module(name)
+            for name, module in model.named_modules()
+            if list(module.parameters(recurse=False))
+            and not isinstance(getattr(module, "quant_method", None), _NAMED_WHEN_BUILT)
+        }
+        self._recipe.check_patterns(self._matrices | others, self._matrices)
+
+    def _install_tables(self, model: nn.Module) -> None:
+        heads: list[VocabParallelEmbedding] = []
+        lookups: list[VocabParallelEmbedding] = []
+        for name, layer in model.named_modules():
+            if isinstance(layer, VocabParallelEmbedding):
+                install_table(name, layer)
+                if isinstance(layer.quant_method, BlockqTableMethod):
+                    (heads if isinstance(layer, ParallelLMHead) else lookups).append(layer)
+        if not (self._stores_tied_head and heads and lookups):
+            return
+        if not share_if_equal(heads[0], lookups[0]):
+            logger.warning(
+                "blockq: config.json ties the head to the embedding, but the checkpoint stores a "
+                "different head, so both tables are kept."
+            )
