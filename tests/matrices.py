@@ -9,7 +9,7 @@ from blockq_kernels.format import BLOCK_SIZES, WIDTHS, ceil_div
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 HALF_TYPES = [torch.bfloat16, torch.float16]
-TOKENS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 100, 129, 256, 300)  # reaches every kernel
+TOKENS = (1, 3, 8, 9, 16, 17, 33, 64, 100, 129, 256, 300, 400)  # reaches every kernel
 
 
 def randn(*shape, dtype=torch.float32, device="cpu", seed=0):

@@ -40,7 +40,7 @@ def test_the_sm80_code_within_a_small_cards_shared_memory(monkeypatch, dtype, ro
         plan.plan_for.cache_clear()
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 64, 300])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 400])
 def test_graph_replays_equal_eager_calls(tokens):
     """Each kernel feeds the next, so one that read or wrote before its turn would show."""
     table = pack(random_matrix(5000, 1024, device="cuda"))
@@ -107,7 +107,7 @@ def test_the_last_rows_of_a_table_over_2_gib():
     prepare(table)
     assert table.data.nbytes > 1 << 31
     assert torch.equal(embedding(torch.arange(-64, 0, device="cuda"), table), dequantize(tail))
-    for tokens in (1, 300):
+    for tokens in (1, 400):
         picks = torch.eye(tokens, 4096, dtype=torch.bfloat16, device="cuda")
         assert torch.equal(linear(picks, table)[:, -64:], dequantize(tail).T[:tokens])
 
@@ -124,6 +124,6 @@ def test_float32_is_refused():
 
 
 def test_pytorchs_cublas_settings_are_left_as_found():
-    linear(activations(300, 64), pack(random_matrix(16, 64, device="cuda")))
+    linear(activations(400, 64), pack(random_matrix(16, 64, device="cuda")))
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
     assert not torch.backends.cuda.matmul.allow_fp16_accumulation

@@ -34,7 +34,7 @@ def test_shapes_at_the_edges_of_a_tile(device, rows, columns):
     check_both_operators(random_matrix(rows, columns, device=device))
 
 
-@pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3), (3, 1, 100)])
+@pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3), (4, 1, 100)])
 def test_inputs_have_any_rank(device, batch):
     matrix = random_matrix(40, 96, device=device)
     weight = pack(matrix)
@@ -46,7 +46,7 @@ def test_inputs_have_any_rank(device, batch):
     assert torch.equal(embedding(ids, weight), dequantize(matrix)[ids])
 
 
-@pytest.mark.parametrize("tokens", [5, 300])
+@pytest.mark.parametrize("tokens", [5, 400])
 @pytest.mark.parametrize("columns", [96, 99])
 def test_strided_and_unaligned_inputs(device, tokens, columns):
     matrix = random_matrix(40, columns, device=device)
@@ -73,7 +73,7 @@ def test_negative_ids_wrap_and_strays_give_zeros(device, id_type):
     assert not rows[2:].any()
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 64, 300])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 400])
 def test_partial_sums_may_pass_the_float16_range(device, tokens):
     codes = torch.full((32, 256, 16), 0xFF, dtype=torch.uint8, device=device)
     scales = torch.ones(32, 256, dtype=torch.float16, device=device)
@@ -121,7 +121,7 @@ def test_one_traced_graph_serves_every_token_count(device):
 
     torch.compiler.reset()
     compiled = torch.compile(logits, backend=record, fullgraph=True)
-    for tokens in (2, 16, 300):
+    for tokens in (2, 16, 400):
         ids = torch.arange(tokens, device=device) % 40
         torch._dynamo.mark_dynamic(ids, 0)
         assert torch.equal(compiled(ids, table.data), logits(ids, table.data))

@@ -29,13 +29,15 @@ __device__ inline Words<4> decode_eight(const char* strip, u32 row_in_strip, u32
 }
 
 extern "C" __global__ void __launch_bounds__(kBlockRows * 32)
-    gather(const char* table, const void* ids, u16* out, i64 id_bytes, i64 count, i64 rows) {
+    gather(const char* table, const void* ids, u16* out, i64 id_bytes, i64 out_stride, i64 count,
+           i64 rows) {
   const i64 out_row = i64(blockIdx.x / kSpans) * kBlockRows + threadIdx.x / 32;
   const u32 first_column = blockIdx.x % kSpans * kBlockColumns + threadIdx.x % 32 * 8;
 
   wait_for_predecessor();
   if (out_row >= count) return;
 
+  // Volatile, or the compiler may take `ids` for constant and load it ahead of the wait.
   i64 row = id_bytes == 8   ? static_cast<const volatile i64*>(ids)[out_row]
             : id_bytes == 4 ? static_cast<const volatile int*>(ids)[out_row]
                             : out_row;
@@ -56,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(kBlockRows * 32)
   for (int pass = 0; pass < kPasses; ++pass) {
     const u32 column = first_column + pass * 32 * 8;
     const Words<4> eight = found ? weights[pass] : Words<4>{};
-    u16* target = out + out_row * kColumns + column;
+    u16* target = out + out_row * out_stride + column;
     if constexpr (kColumns % 8 == 0) {
       if (column < kColumns) *reinterpret_cast<Words<4>*>(target) = eight;
     } else {

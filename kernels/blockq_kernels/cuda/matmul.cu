@@ -15,7 +15,7 @@
 constexpr int kTeamThreads = kTeamWarps * 32;
 constexpr int kThreads = kTeams * kTeamThreads;
 constexpr int kRows = kTeamWarps * kWarpStrips * kStripRows;
-constexpr int kTokenGroups = ceil_div(kTokens, 8);
+constexpr int kTokenGroups = kTokens / 8;
 
 using Activations = ActivationRing<kTokens, kTeamThreads, kTeams>;
 using Weights = WeightRing<kWarpStrips, kTeams>;
@@ -25,12 +25,13 @@ using Sums = float[kWarpStrips][kTokenGroups][4];
 constexpr int kTeamBytes = kSharedBytes / kTeams;
 constexpr int kSumsStride = kRows + 4;  // spreads a warp's sums over all 32 banks
 
-static_assert(kTokens < 8 || kTokens % 8 == 0, "mma takes eight tokens");
+static_assert(kTokens % 8 == 0, "mma takes eight tokens");
 static_assert(kStages >= 2, "one stage is read while the others are filled");
 static_assert(kTeamWarps == 1 || kTeams < 16, "a team of several warps needs a barrier of its own");
 static_assert(kThreads % kRows == 0, "each thread finishes one row");
 static_assert(kTeamBytes % 128 == 0, "the activation ring is aligned");
-static_assert(kTeamBytes >= kStages * (Activations::kStageBytes + kTeamWarps * Weights::kStageBytes),
+static_assert(kTeamBytes >=
+                  kStages * (Activations::kStageBytes + kTeamWarps * Weights::kStageBytes),
               "the rings fit");
 static_assert(kTeamBytes >= kTokens * kSumsStride * 4, "the sums fit");
 
@@ -79,7 +80,7 @@ __device__ inline void store_sums(float* table, const Sums& sums, u32 warp) {
       for (int i = 0; i < 4; ++i) {
         const u32 token = group * 8 + 2 * t + i % 2;
         const u32 row = (warp * kWarpStrips + s) * kStripRows + g + i / 2 * 8;
-        if (token < kTokens) table[token * kSumsStride + row] = sums[s][group][i];
+        table[token * kSumsStride + row] = sums[s][group][i];
       }
     }
   }
@@ -103,7 +104,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const u32 rings = u32(__cvta_generic_to_shared(shared)) + team * kTeamBytes;
   const Weights weights(rings + kStages * (Activations::kStageBytes + warp * Weights::kStageBytes),
                         strip, team);
-  const Activations activations(rings, x + i64(first_token) * Activations::kRowStride, tokens, team);
+  const Activations activations(rings, x + i64(first_token) * Activations::kRowStride, tokens,
+                                team);
   const int steps = kTiles / kTeams + (team < kTiles % kTeams);
 
   // Fill the rings. Weights do not depend on the previous kernel, so they need not wait for it.
@@ -111,10 +113,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int step = 0; step < kStages - 1; ++step) {
     if (step < steps) weights.request(step, step);
   }
-#if 1
-  if (kPrefetch && team == 0 && threadIdx.x % 32 < kWarpStrips)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(strip + threadIdx.x % 32 * kStripBytes), "r"(kStripBytes) : "memory");
-#endif
   wait_for_predecessor();
 #pragma unroll
   for (int step = 0; step < kStages - 1; ++step) {
@@ -126,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   // Walk along K, refilling the stage that the previous step read.
   Sums sums = {};
-#pragma unroll kUnroll
+#pragma unroll kStages
   for (int step = 0, stage = 0, spent = kStages - 1; step < steps; ++step) {
     wait_for_copies<kStages - 2>();
     sync_team(team);

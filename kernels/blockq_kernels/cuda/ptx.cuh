@@ -83,10 +83,11 @@ __device__ inline u32 mask_and_set(u32 word, u32 mask, u32 bits) {
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8]
 __device__ inline void mma(float (&sums)[4], const Words<4>& a, u32 b_low, u32 b_high) {
-#define BLOCKQ_MMA(type)                                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+#define BLOCKQ_MMA(type)                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b_low), "r"(b_high))
   if constexpr (kBfloat16) {
     BLOCKQ_MMA("bf16");

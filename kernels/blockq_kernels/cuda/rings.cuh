@@ -18,15 +18,18 @@ struct WeightRing {
   static constexpr int kStageBytes = kZerosAt + kStrips * kZeroBytes;
   static constexpr int kZeroWordTiles = kWordPairs * kBlockSize / kTileColumns;
 
-  static_assert(kStrips * kScaleBytes <= 32 * 16, "one copy a lane brings the scales of all strips");
+  static_assert(kStrips * kScaleBytes <= 32 * 16,
+                "one copy a lane brings the scales of all strips");
 
-  const char *codes, *scales, *zeros;  // what this lane copies at step 0
+  const char *codes, *scales, *zeros;      // what this lane copies at step 0
   u32 by_lane, by_row_pair, by_zero_pair;  // its places in stage 0
   u32 lane, first_tile;
 
   __device__ WeightRing(u32 ring, const char* strip, u32 first_tile)
       : lane(threadIdx.x % 32), first_tile(first_tile) {
-    const auto spread = [&](u32 bytes) { return lane * 16 / bytes * kStripBytes + lane * 16 % bytes; };
+    const auto spread = [&](u32 bytes) {
+      return lane * 16 / bytes * kStripBytes + lane * 16 % bytes;
+    };
     codes = pin(strip + codes_offset(first_tile, lane));
     scales = pin(strip + scales_offset(first_tile, 0) + spread(kScaleBytes));
     zeros = pin(strip + zeros_offset(first_block(first_tile), 0) + spread(32));
@@ -39,7 +42,8 @@ struct WeightRing {
     const u32 target = by_lane + stage * kStageBytes;
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
-      copy_async(target + s * kTileBytes, codes + i64(s) * kStripBytes + passed<1>(step) * kTileBytes);
+      copy_async(target + s * kTileBytes,
+                 codes + i64(s) * kStripBytes + passed<1>(step) * kTileBytes);
     }
     if (lane * 16 < kStrips * kScaleBytes) {
       copy_async(target + kScalesAt, scales + passed<kBlockTiles>(step) * kScaleBytes);
@@ -83,7 +87,7 @@ struct ActivationRing {
     const int column = first_tile * kTileColumns + chunk * 8;
     source = pin(x + i64(token) * kRowStride + column);
     target = pin(ring + place(token, chunk));
-    matrix_row = pin(ring + place(lane % 8 % kRingTokens, lane / 8));
+    matrix_row = pin(ring + place(lane % 8, lane / 8));
     tokens_left = tokens - token;
     columns_left = kRowStride - column;
   }

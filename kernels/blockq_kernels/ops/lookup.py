@@ -26,7 +26,8 @@ def gather_into(out: Tensor, plan: Plan, data: Tensor, rows: int, ids: Tensor | 
     count, columns = out.shape
     blocks = ceil_div(count, GATHER_ROWS) * ceil_div(columns, GATHER_COLUMNS)
     ids_at, id_bytes = (0, 0) if ids is None else (ids.data_ptr(), ids.element_size())
-    plan.gather.launch(blocks, data.data_ptr(), ids_at, out.data_ptr(), id_bytes, count, rows)
+    addresses = (data.data_ptr(), ids_at, out.data_ptr())
+    plan.gather.launch(blocks, *addresses, id_bytes, out.stride(0), count, rows)
 
 
 def _on_gpu(

@@ -44,11 +44,9 @@ def matmul_variant(layout: Layout, tiling: Tiling) -> jit.Variant:
         ("kTeamWarps", tiling.team_warps),
         ("kTeams", tiling.teams),
         ("kStages", tiling.stages),
-        ("kUnroll", 1),
-        ("kPrefetch", 0),
         ("kSharedBytes", shared_bytes),
     )
-    return jit.Variant("matmul", constants, tiling.threads, shared_bytes)
+    return jit.Variant("matmul", constants, tiling.warps * 32, shared_bytes)
 
 
 def gather_variant(layout: Layout) -> jit.Variant:

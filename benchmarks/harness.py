@@ -1,0 +1,65 @@
+"""The shapes, the clock and the tables that the benchmarks share."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from blockq_kernels import PackedMatrix, pack, quantize
+
+# (N, K) of layers of Llama 3.2 1B and Llama 3.1 8B.
+SHAPES = {
+    "1b.qkv": (3072, 2048),
+    "1b.down": (2048, 8192),
+    "1b.head": (128256, 2048),
+    "8b.qkv": (6144, 4096),
+    "8b.o": (4096, 4096),
+    "8b.gate_up": (28672, 4096),
+    "8b.down": (4096, 14336),
+}
+_PAST_L2_BYTES = 256 << 20
+
+
+def copies_past_l2(matrix_bytes: int) -> int:
+    """How many matrices to cycle through, so that none is still cached when its turn returns."""
+    return _PAST_L2_BYTES // matrix_bytes + 2
+
+
+def packed_copies(
+    rows: int, columns: int, block_size: int, symmetric: bool, dtype: torch.dtype
+) -> list[PackedMatrix]:
+    weight = torch.randn(rows, columns, dtype=dtype, device="cuda") * 0.02
+    packed = pack(quantize(weight, block_size=block_size, symmetric=symmetric))
+    count = copies_past_l2(rows * columns // 2)
+    return [PackedMatrix(packed.data.clone(), packed.layout) for _ in range(count)]
+
+
+def microseconds(calls: Sequence[Callable[[], object]], replays: int = 15) -> float:
+    """The time of one call: the median over replays of a CUDA graph that makes them all."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for call in calls:
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        for call in calls:
+            call()
+    times = []
+    for _ in range(replays):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # the GPU is still busy with this one when the timed one is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times) * 1000 / len(calls)
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def print_header(*cells: object) -> None:
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

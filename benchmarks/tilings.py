@@ -1,0 +1,56 @@
+"""Time every candidate tiling of a layer, and show how far the chosen one is from the best."""
+
+import argparse
+import statistics
+from functools import partial
+
+import torch
+
+from blockq_kernels import PackedMatrix, jit
+from blockq_kernels.device import describe
+from blockq_kernels.ops.plan import matmul_variant
+from blockq_kernels.tiles import Tiling, candidates, choose_tiling
+from harness import microseconds, packed_copies, print_header, print_row
+
+# Layers of Qwen3-4B and SmolLM2-135M, whose widths had no part in fitting `tiles.py`.
+UNSEEN_SHAPES = ["6144x2560", "19456x2560", "576x1536"]
+
+
+def time_candidates(copies: list[PackedMatrix], tokens: int) -> dict[Tiling, float]:
+    layout = copies[0].layout
+    tilings = [t for options in candidates(layout, tokens, describe(0)) for t in options]
+    kernels = jit.load([matmul_variant(layout, tiling) for tiling in tilings], 0)
+    x = torch.randn(tokens, layout.columns, dtype=layout.dtype, device="cuda")
+    y = x.new_empty(tokens, layout.rows)
+    rest = (x.data_ptr(), 0, y.data_ptr(), tokens, layout.rows)
+    times = {}
+    for tiling, kernel in zip(tilings, kernels, strict=True):
+        launch = partial(kernel.launch, tiling.blocks(layout.rows, tokens))
+        times[tiling] = microseconds([partial(launch, w.data.data_ptr(), *rest) for w in copies], 3)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", metavar="NxK", default=UNSEEN_SHAPES)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256])
+    options = parser.parse_args()
+
+    print(f"{torch.cuda.get_device_name()}, BF16, block 32, zero points. Microseconds a call:\n")
+    print_header("Layer", "Tokens", "Chosen", "Best", "Best tiling")
+    losses = []
+    for shape in options.shapes:
+        rows, columns = map(int, shape.split("x"))
+        copies = packed_copies(rows, columns, 32, False, torch.bfloat16)
+        for tokens in options.tokens:
+            times = time_candidates(copies, tokens)
+            chosen = times[choose_tiling(copies[0].layout, tokens, describe(0))]
+            best = min(times, key=times.__getitem__)
+            losses.append(chosen / times[best])
+            print_row(shape, tokens, f"{chosen:.1f}", f"{times[best]:.1f}", best)
+    mean = statistics.geometric_mean(losses)
+    print(f"\nChosen over best: {mean:.3f} as a geometric mean, {max(losses):.3f} at worst.")
+
+
+if __name__ == "__main__":
+    main()
