@@ -1,0 +1,67 @@
+"""Checkpoints to test with: tiny seeded ones, one real model, and one real model's shape."""
+
+import os
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+REAL_MODEL = os.environ.get("BLOCKQ_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+VOCABULARY = 301  # not a whole number of strips, so vLLM pads it
+
+_TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_GATED = {"intermediate_size": 208, "num_key_value_heads": 1, "head_dim": 64}
+_FAMILIES = {
+    "gemma2": _GATED | {"attn_logit_softcapping": None, "query_pre_attn_scalar": 64},
+    "gpt2": {"activation_function": "gelu"},
+    "opt": {"ffn_dim": 208, "word_embed_proj_dim": 128},
+    "phi": {"intermediate_size": 208, "hidden_act": "gelu"},
+    "qwen3_moe": _GATED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
+
+
+def save_tiny(folder, family="llama", tied=True, **settings):
+    config = AutoConfig.for_model(
+        family, **_TINY | _FAMILIES.get(family, _GATED) | settings, tie_word_embeddings=tied
+    )
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        is_gain = weight.ndim == 1 and name.endswith("weight")
+        weight.data.normal_(mean=float(is_gain), std=0.08, generator=generator)
+    model.save_pretrained(folder)
+    return folder
+
+
+def save_llama_1b_config(folder):
+    """The shape of Llama 3.2 1B, for dummy weights."""
+    AutoConfig.for_model(
+        "llama",
+        architectures=["LlamaForCausalLM"],
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        dtype="bfloat16",
+    ).save_pretrained(folder)
+    return folder
+
+
+def read_tensors(folder):
+    return {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+
+
+def write_tensors(folder, tensors):
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,97 @@
+"""Broken checkpoints and unsupported set-ups stop the start-up, and say why."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from plugin.checkpoints import read_tensors, save_tiny, write_tensors
+from vllm_blockq import config as plugin_config
+
+LAYER = "model.layers.1"
+
+
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+@pytest.mark.parametrize(
+    ("tensor", "named"),
+    [
+        (f"{LAYER}.mlp.down_proj.weight", None),
+        (f"{LAYER}.self_attn.k_proj.weight", None),
+        (f"{LAYER}.mlp.up_proj.weight", None),
+        (f"{LAYER}.self_attn.o_proj.bias", None),
+        (f"{LAYER}.self_attn.v_proj.bias", f"part of {LAYER}.self_attn.qkv_proj.bias"),
+        (f"{LAYER}.input_layernorm.weight", None),
+        ("model.norm.weight", None),
+        ("model.embed_tokens.weight", None),
+        ("lm_head.weight", None),
+    ],
+)
+def test_missing_weight(load, tmp_path, implementation, tensor, named):
+    stored = read_tensors(save_tiny(tmp_path, tied=False, attention_bias=True))
+    del stored[tensor]
+    write_tensors(tmp_path, stored)
+    with pytest.raises(ValueError, match=re.escape(f"is missing {named or tensor}. Check")):
+        load(tmp_path, model_impl=implementation)
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor", "options"),
+    [
+        ("gpt2", "transformer.wte.weight", {}),
+        ("gpt2", "transformer.wpe.weight", {}),
+        ("llama", "model.embed_tokens.weight", {"embedding_bits": 16}),
+        ("llama", "model.layers.0.self_attn.o_proj.weight", {"skip": ["*"]}),
+    ],
+)
+def test_missing_weight_of_a_tied_model(load, tmp_path, family, tensor, options):
+    stored = read_tensors(save_tiny(tmp_path, family))
+    del stored[tensor]
+    write_tensors(tmp_path, stored)
+    with pytest.raises(ValueError, match=f"is missing {tensor}"):
+        load(tmp_path, options)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize(
+    "tensor", [f"{LAYER}.self_attn.v_proj.weight", "model.embed_tokens.weight", "model.norm.weight"]
+)
+def test_weight_that_is_not_finite(load, tmp_path, tensor, value):
+    stored = read_tensors(save_tiny(tmp_path))
+    stored[tensor].view(-1)[-3] = value
+    write_tensors(tmp_path, stored)
+    with pytest.raises(ValueError, match=f"NaN or infinity in {tensor}. Repair"):
+        load(tmp_path)
+
+
+def test_weight_beyond_the_range_of_float16(load, tmp_path):
+    stored = read_tensors(save_tiny(tmp_path))
+    stored[f"{LAYER}.mlp.down_proj.weight"][0, 0] = 1e6
+    write_tensors(tmp_path, stored)
+    with pytest.raises(ValueError, match=r"down_proj\.weight.*--dtype bfloat16"):
+        load(tmp_path, dtype="float16")
+
+
+def test_table_of_the_wrong_shape(load, tmp_path):
+    stored = read_tensors(save_tiny(tmp_path))
+    stored["model.embed_tokens.weight"] = stored["model.embed_tokens.weight"][:-1]
+    write_tensors(tmp_path, stored)
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight has the shape \(300, 128\)"):
+        load(tmp_path)
+
+
+def test_mixture_of_experts(load, tmp_path):
+    with pytest.raises(ValueError, match="Qwen3MoeForCausalLM is a mixture of experts"):
+        load(save_tiny(tmp_path, "qwen3_moe"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "message"),
+    [((7, 5), "float16", "this one is SM75. Use"), ((9, 0), "float32", "--dtype bfloat16")],
+)
+def test_unsupported_gpu_or_type(load, tmp_path, monkeypatch, capability, dtype, message):
+    load(save_tiny(tmp_path))  # so that nothing of vLLM's is first imported under the pretence
+    monkeypatch.setattr(plugin_config, "current_platform", SimpleNamespace(is_cuda=lambda: True))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: capability)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, dtype=dtype)

@@ -1,0 +1,95 @@
+"""The embedding and the head: held once when tied, and sharded by vLLM's rules."""
+
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import vocab_parallel_embedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+
+from plugin.checkpoints import VOCABULARY, read_tensors, save_tiny, write_tensors
+from plugin.inspection import DEVICE, held_weight, packed_layers, rounded
+from vllm_blockq.layers import embedding
+
+
+def tables_of(model):
+    return [m for m in packed_layers(model).values() if isinstance(m, VocabParallelEmbedding)]
+
+
+def assert_one_table(model):
+    """Wiping the one storage must silence both the lookup and the logits."""
+    ids = torch.arange(VOCABULARY, device=DEVICE)
+    hidden = model.embed_input_ids(ids)
+    assert hidden.any()
+    assert model.compute_logits(hidden).any()
+    assert len({table.weight.data_ptr() for table in tables_of(model)}) == 1
+    tables_of(model)[0].weight.zero_()
+    assert not model.embed_input_ids(ids).cpu().any()
+    assert not model.compute_logits(hidden).any()
+
+
+@pytest.mark.parametrize(
+    ("family", "implementation"),
+    [
+        pytest.param("llama", "auto", id="llama"),
+        pytest.param("llama", "transformers", id="transformers backend"),
+        pytest.param("gemma3_text", "transformers", id="subclassed embedding"),
+        pytest.param("mistral", "auto", id="no prefix"),
+        pytest.param("opt", "auto", id="no config"),
+        pytest.param("gemma2", "auto", id="no config and no head"),
+        pytest.param("gpt2", "auto", id="position table"),
+    ],
+)
+def test_lookup_and_logits_read_the_same_storage(load, tmp_path, family, implementation):
+    assert_one_table(load(save_tiny(tmp_path, family), model_impl=implementation))
+
+
+def test_tie_by_assigning_the_weight(load, tmp_path, monkeypatch):
+    def assign(head, lookup):
+        head.weight = lookup.weight
+        return head
+
+    monkeypatch.setattr(ParallelLMHead, "tie_weights", assign)
+    assert_one_table(load(save_tiny(tmp_path, "qwen3")))
+
+
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+def test_head_stored_a_second_time_is_held_once(load, tmp_path, implementation):
+    stored = read_tensors(save_tiny(tmp_path))
+    head = stored["model.embed_tokens.weight"].clone()
+    write_tensors(tmp_path, stored | {"lm_head.weight": head})
+    assert_one_table(load(tmp_path, model_impl=implementation))
+
+
+def test_stored_head_that_differs_is_used_with_a_warning(load, tmp_path, log):
+    stored = read_tensors(save_tiny(tmp_path))
+    head = stored["model.embed_tokens.weight"].flip(0)
+    write_tensors(tmp_path, stored | {"lm_head.weight": head})
+    model = load(tmp_path)
+    assert torch.equal(held_weight(model.lm_head)[:VOCABULARY], rounded(head))
+    assert "both tables are kept" in log.text
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+def test_shards_filled_in_short_runs_make_up_the_table(
+    load, configure, tmp_path, monkeypatch, ranks
+):
+    load(save_tiny(tmp_path))  # for the process group
+    table = read_tensors(tmp_path)["model.embed_tokens.weight"]
+    monkeypatch.setattr(embedding, "RUN_WEIGHTS", 40 * table.shape[1])
+    layers = vocab_parallel_embedding
+    monkeypatch.setattr(layers, "get_tensor_model_parallel_world_size", lambda: ranks)
+    shards = []
+    for rank in range(ranks):
+        monkeypatch.setattr(layers, "get_tensor_model_parallel_rank", lambda rank=rank: rank)
+        with set_current_vllm_config(configure(tmp_path)), torch.device(DEVICE):
+            layer = VocabParallelEmbedding(*table.shape, params_dtype=table.dtype)
+            torch.nn.Sequential(layer)
+        layer.weight.weight_loader(layer.weight, table)
+        layer.quant_method.process_weights_after_loading(layer)
+        shards.append(held_weight(layer))
+    whole = torch.cat(shards)
+    assert torch.equal(whole[:VOCABULARY], rounded(table))
+    assert not whole[VOCABULARY:].any()
