@@ -1,0 +1,30 @@
+"""Generate with blockq and no server.
+
+python examples/offline.py [MODEL]
+"""
+
+import sys
+
+import torch
+from vllm import LLM, SamplingParams
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    llm = LLM(
+        model,
+        quantization="blockq",
+        hf_overrides={"blockq": {"overrides": {"*.down_proj": {"block_size": 16}}}},
+        # The rest only makes the engine start soon and share its machine.
+        max_model_len=512,
+        max_num_seqs=4,
+        kv_cache_memory_bytes=1 << 28,
+        gpu_memory_utilization=0.05,
+        enforce_eager=not torch.cuda.is_available(),
+    )
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    (reply,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=24), use_tqdm=False)
+    print(f"Answer: {reply.outputs[0].text}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

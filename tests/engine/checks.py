@@ -1,0 +1,65 @@
+"""What the engine tests share: running a script, and transformers as the judge."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from plugin.inspection import rounded
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    print(done.stdout)
+    assert done.returncode == 0
+    return done.stdout
+
+
+def assert_compiled_and_captured_on_a_gpu(log):
+    if torch.cuda.is_available():
+        assert re.search(r"torch\.compile .*took", log)
+        assert "Graph capturing finished" in log
+
+
+@torch.no_grad()
+def assert_matches_transformers(path, dtype, sequences, logprobs, **format):
+    """`logprobs` are the engine's, for each token of each sequence but the first.
+
+    The truth is float32 on the dequantized weights. The engine may stray from it a few times as
+    far as transformers itself does in the engine's type, which must be too little to hide
+    weights that were not quantized.
+    """
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+    unquantized = _logprobs(model, sequences)
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.copy_(rounded(weight, **format))
+    narrow = _logprobs(model, sequences)
+    truth = _logprobs(model.float(), sequences)
+
+    error = torch.cat([torch.tensor(row) for row in logprobs]) - truth
+    noise, quantization = narrow - truth, unquantized - truth
+    for name, gap in {"engine": error, "transformers": noise, "unquantized": quantization}.items():
+        print(f"{name}: RMS {_rms(gap):.5f} and worst {gap.abs().max():.5f} from float32")
+    assert _rms(error) < 2.5 * _rms(noise) < _rms(quantization)
+    assert error.abs().max() < 4 * noise.abs().max()
+
+
+def _logprobs(model, sequences):
+    rows = []
+    for ids in map(torch.tensor, sequences):
+        logits = model(ids[None]).logits[0, :-1].float()
+        rows.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0])
+    return torch.cat(rows)
+
+
+def _rms(values):
+    return values.square().mean().sqrt()

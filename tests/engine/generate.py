@@ -1,0 +1,34 @@
+"""Run an engine on token ids, in a process of its own: generate.py JOB.json RESULT.json."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+from vllm import LLM, SamplingParams
+
+
+def weight_bytes(model):
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def main(job_path, result_path):
+    job = json.loads(Path(job_path).read_text())
+    llm = LLM(**job["engine"])
+    sampling = SamplingParams(
+        temperature=0, max_tokens=job["tokens"], ignore_eos=True, logprobs=0, prompt_logprobs=0
+    )
+    result = {"weight_bytes": llm.apply_model(weight_bytes)[0], "sequences": [], "logprobs": []}
+    prompts = [{"prompt_token_ids": ids} for ids in job["prompts"]]
+    for reply in llm.generate(prompts, sampling, use_tqdm=False):
+        ids = [*reply.prompt_token_ids, *reply.outputs[0].token_ids]
+        scores = [*reply.prompt_logprobs[1:], *reply.outputs[0].logprobs]
+        result["sequences"].append(ids)
+        result["logprobs"].append([s[i].logprob for i, s in zip(ids[1:], scores, strict=True)])
+    Path(result_path).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
