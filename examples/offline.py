@@ -5,8 +5,8 @@ python examples/offline.py [MODEL]
 
 import sys
 
-import torch
 from vllm import LLM, SamplingParams
+from vllm.platforms import current_platform
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
@@ -19,7 +19,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         max_num_seqs=4,
         kv_cache_memory_bytes=1 << 28,
         gpu_memory_utilization=0.05,
-        enforce_eager=not torch.cuda.is_available(),
+        enforce_eager=current_platform.is_cpu(),
     )
     question = [{"role": "user", "content": "What is the capital of France?"}]
     (reply,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=24), use_tqdm=False)

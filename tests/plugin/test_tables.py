@@ -25,8 +25,8 @@ def assert_one_table(model):
     assert hidden.any()
     assert model.compute_logits(hidden).any()
     assert len({table.weight.data_ptr() for table in tables_of(model)}) == 1
-    tables_of(model)[0].weight.zero_()
-    assert not model.embed_input_ids(ids).cpu().any()
+    assert not tables_of(model)[0].weight.zero_().any()  # reading it back waits for the GPU
+    assert not model.embed_input_ids(ids).any()
     assert not model.compute_logits(hidden).any()
 
 
