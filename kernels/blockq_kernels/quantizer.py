@@ -42,7 +42,7 @@ def quantize(
 def _quantize_rows(weight: Tensor, bits: int, block_size: int, symmetric: bool) -> Fields:
     # Every grid holds zero exactly, so padding a short block does not sway its search.
     padded = F.pad(weight.float(), (0, -weight.shape[1] % block_size))
-    blocks = padded.reshape(len(weight), -1, block_size)
+    blocks = padded.contiguous().view(len(weight), -1, block_size)  # strides would reorder sums
     peak = blocks.abs().amax(-1, keepdim=True)
     if not peak.isfinite().all():
         raise ValueError("weight holds NaN or infinite values, which cannot be quantized")

@@ -47,8 +47,9 @@ def test_rows_do_not_depend_on_their_chunk(symmetric):
 
 
 def test_strided_weights_and_parameters_are_read_like_any_other():
-    weight = torch.nn.Parameter(randn(64, 40))
+    weight = torch.nn.Parameter(randn(512, 400))
     assert torch.equal(quantize(weight.T).codes, quantize(weight.detach().T.contiguous()).codes)
+    assert torch.equal(quantize(weight.T).scales, quantize(weight.T.contiguous()).scales)
     assert not quantize(weight).scales.requires_grad
 
 
