@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from blockq_kernels import PackedMatrix, pack, quantize
+from blockq_kernels.layout import Layout
 
 # (N, K) of layers of Llama 3.2 1B and Llama 3.1 8B.
 SHAPES = {
@@ -25,13 +26,11 @@ def copies_past_l2(matrix_bytes: int) -> int:
     return _PAST_L2_BYTES // matrix_bytes + 2
 
 
-def packed_copies(
-    rows: int, columns: int, block_size: int, symmetric: bool, dtype: torch.dtype
-) -> list[PackedMatrix]:
-    weight = torch.randn(rows, columns, dtype=dtype, device="cuda") * 0.02
-    packed = pack(quantize(weight, block_size=block_size, symmetric=symmetric))
-    count = copies_past_l2(rows * columns // 2)
-    return [PackedMatrix(packed.data.clone(), packed.layout) for _ in range(count)]
+def packed_copies(layout: Layout) -> list[PackedMatrix]:
+    weight = torch.randn(layout.rows, layout.columns, dtype=layout.dtype, device="cuda") * 0.02
+    packed = pack(quantize(weight, layout.bits, layout.block_size, layout.symmetric))
+    count = copies_past_l2(packed.data.nbytes)
+    return [PackedMatrix(packed.data.clone(), layout) for _ in range(count)]
 
 
 def microseconds(calls: Sequence[Callable[[], object]], replays: int = 15) -> float:

@@ -2,109 +2,106 @@
 
 import argparse
 import json
-import multiprocessing
-import os
-import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import geometric_mean
 
 import torch
 
 from blockq_kernels import linear
+from blockq_kernels.layout import Layout
 from harness import SHAPES, copies_past_l2, microseconds, packed_copies, print_header, print_row
+from turns import Timer, build_together_and_time_in_turn
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 Times = dict[int, dict[str, float]]  # tokens, then method, to microseconds
 OURS = {"blockq": True, "blockq, zero points": False}  # to `symmetric`
 
 
-def build_layers(shape: str, options: argparse.Namespace) -> dict[str, list[Layer]]:
+def rivals_at(bits: int, options: argparse.Namespace) -> list[str]:
+    """Marlin and Machete have no 2-bit kernels, so there blockq is timed alone."""
+    return options.rivals if bits > 2 else []
+
+
+def build_layers(layout: Layout, rivals: list[str]) -> dict[str, list[Layer]]:
     from vllm_layers import random_layer
 
-    (rows, columns), dtype = SHAPES[shape], getattr(torch, options.dtype)
     layers: dict[str, list[Layer]] = {}
-    for kernel in ("float", *options.rivals):
-        count = copies_past_l2(rows * columns * (16 if kernel == "float" else 4) // 8)
-        built = [random_layer(kernel, rows, columns, options.block_size) for _ in range(count)]
+    for kernel in ("float", *rivals):
+        bits = 16 if kernel == "float" else layout.bits
+        count = copies_past_l2(layout.rows * layout.columns * bits // 8)
+        built = [random_layer(kernel, layout) for _ in range(count)]
         layers[kernel] = [partial(layer.quant_method.apply, layer) for layer in built]
     for name, symmetric in OURS.items():
-        copies = packed_copies(rows, columns, options.block_size, symmetric, dtype)
+        copies = packed_copies(replace(layout, symmetric=symmetric))
         layers[name] = [partial(linear, weight=weight) for weight in copies]
     return layers
 
 
-def time_shape(shape: str, options: argparse.Namespace, all_built: Any, gpu: Any) -> Times:
-    """Shapes compile side by side, each in its own process, and then take turns on the GPU."""
-    try:
-        from vllm_layers import one_gpu_engine_state
+def build_shape(shape: str, options: argparse.Namespace) -> Timer:
+    dtype, cases = getattr(torch, options.dtype), []
+    for bits in options.bits:
+        layout = Layout(*SHAPES[shape], bits, options.block_size, True, dtype)
+        for name, copies in build_layers(layout, rivals_at(bits, options)).items():
+            for tokens in options.tokens:
+                x = torch.randn(tokens, layout.columns)
+                copies[0](x)
+                cases.append((bits, tokens, name, [partial(layer, x) for layer in copies]))
 
-        with one_gpu_engine_state(getattr(torch, options.dtype)):
-            layers = build_layers(shape, options)
-            inputs = [torch.randn(tokens, SHAPES[shape][1]) for tokens in options.tokens]
-            for x in inputs:
-                for copies in layers.values():
-                    copies[0](x)
-            torch.cuda.synchronize()
-            all_built.wait()
-            with gpu:
-                return {len(x): time_methods(layers, x) for x in inputs}
-    except BaseException:
-        all_built.abort()  # or the other processes would wait for ever
-        raise
+    def time_all() -> dict[int, Times]:
+        times: dict[int, Times] = {bits: {n: {} for n in options.tokens} for bits in options.bits}
+        for bits, tokens, name, calls in cases:
+            times[bits][tokens][name] = microseconds(calls)
+        return times
 
-
-def time_methods(layers: dict[str, list[Layer]], x: torch.Tensor) -> dict[str, float]:
-    return {name: microseconds([partial(f, x) for f in copies]) for name, copies in layers.items()}
+    return time_all
 
 
-def print_tables(results: dict[str, Times], options: argparse.Namespace) -> None:
-    methods = ["float", *options.rivals, *OURS]
+def print_tables(results: dict[str, Times], bits: int, options: argparse.Namespace) -> None:
+    rivals = rivals_at(bits, options)
+    methods = ["float", *rivals, *OURS]
+    print(f"\n{bits} bits, microseconds a call:\n")
     print_header("Tokens", "Layer", *methods, "blockq, TB/s")
     for tokens in options.tokens:
         for shape, times in results.items():
             rows, columns = SHAPES[shape]
-            weight_bytes = rows * columns * (4 + 16 / options.block_size) / 8
+            weight_bytes = rows * columns * (bits + 16 / options.block_size) / 8
             rate = weight_bytes / times[tokens]["blockq"] / 1e6
             print_row(tokens, shape, *(f"{times[tokens][m]:.1f}" for m in methods), f"{rate:.2f}")
 
-    print(f"\nSpeed-up over the fastest of {options.rivals} for each shape, geometric mean:\n")
+    against = rivals or ["float"]
+    print(f"\nSpeed-up over the fastest of {against} for each shape, geometric mean:\n")
     print_header("Tokens", *options.tokens)
     for method in OURS:
         cases = ([times[tokens] for times in results.values()] for tokens in options.tokens)
-        ratios = ([min(t[r] for r in options.rivals) / t[method] for t in case] for case in cases)
-        print_row(method, *(f"{statistics.geometric_mean(r):.2f}x" for r in ratios))
+        ratios = ([min(t[r] for r in against) / t[method] for t in case] for case in cases)
+        print_row(method, *(f"{geometric_mean(r):.2f}x" for r in ratios))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256, 1024, 4096])
-    parser.add_argument("--rivals", nargs="+", default=["marlin", "humming"], help="or machete")
+    parser.add_argument("--rivals", nargs="*", default=["marlin", "humming"], help="or machete")
+    parser.add_argument("--bits", nargs="+", type=int, default=[4])
     parser.add_argument("--block-size", type=int, default=32)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--json", type=Path, help="also write the microseconds to this file")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU")
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 
-    spawn, count = multiprocessing.get_context("spawn"), len(options.shapes)
-    with spawn.Manager() as manager, ProcessPoolExecutor(count, spawn) as pool:
-        turns = (manager.Barrier(count), manager.Lock())
-        jobs = {shape: pool.submit(time_shape, shape, options, *turns) for shape in options.shapes}
-        if errors := [error for job in jobs.values() if (error := job.exception())]:
-            raise BaseExceptionGroup("some shapes could not be timed", errors)
-    results = {shape: job.result() for shape, job in jobs.items()}
-
-    setup = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {options.dtype}"
-    print(f"{setup}, block {options.block_size}. Microseconds a call:\n")
-    print_tables(results, options)
+    builders = {shape: partial(build_shape, shape, options) for shape in options.shapes}
+    results = build_together_and_time_in_turn(builders, getattr(torch, options.dtype))
+    card = torch.cuda.get_device_name()
+    setup = f"{card}, PyTorch {torch.__version__}, {options.dtype}, block {options.block_size}"
     if options.json:
         options.json.write_text(json.dumps({"setup": setup, "microseconds": results}, indent=1))
+    print(setup)
+    for bits in options.bits:
+        print_tables({shape: times[bits] for shape, times in results.items()}, bits, options)
 
 
 if __name__ == "__main__":

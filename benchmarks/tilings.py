@@ -8,6 +8,7 @@ import torch
 
 from blockq_kernels import PackedMatrix, jit
 from blockq_kernels.device import describe
+from blockq_kernels.layout import Layout
 from blockq_kernels.ops.plan import matmul_variant
 from blockq_kernels.tiles import Tiling, candidates, choose_tiling
 from harness import microseconds, packed_copies, print_header, print_row
@@ -34,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="NxK", default=UNSEEN_SHAPES)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256])
+    parser.add_argument("--bits", type=int, default=4)
     options = parser.parse_args()
 
     print(f"{torch.cuda.get_device_name()}, BF16, block 32, zero points. Microseconds a call:\n")
@@ -41,7 +43,7 @@ def main() -> None:
     losses = []
     for shape in options.shapes:
         rows, columns = map(int, shape.split("x"))
-        copies = packed_copies(rows, columns, 32, False, torch.bfloat16)
+        copies = packed_copies(Layout(rows, columns, options.bits, 32, False, torch.bfloat16))
         for tokens in options.tokens:
             times = time_candidates(copies, tokens)
             chosen = times[choose_tiling(copies[0].layout, tokens, describe(0))]

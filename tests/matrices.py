@@ -1,14 +1,26 @@
 """Seeded matrices, and the error that a product of them may have."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import strategies as st
 
 from blockq_kernels import QuantizedMatrix, dequantize, embedding, linear, pack
+from blockq_kernels.device import Gpu
 from blockq_kernels.format import BLOCK_SIZES, WIDTHS, ceil_div
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 HALF_TYPES = [torch.bfloat16, torch.float16]
+CARDS = {
+    "sm_80": Gpu((8, 0), 108, 163 << 10),
+    "sm_86": Gpu((8, 6), 82, 99 << 10),
+    "sm_89": Gpu((8, 9), 58, 99 << 10),
+    "sm_90": Gpu((9, 0), 132, 227 << 10),
+    "sm_100": Gpu((10, 0), 148, 227 << 10),
+    "sm_120": Gpu((12, 0), 170, 99 << 10),
+}
+FORMATS = list(itertools.product(WIDTHS, HALF_TYPES, [False, True], BLOCK_SIZES))
 TOKENS = (1, 3, 8, 9, 16, 17, 33, 64, 100, 129, 256, 300, 400)  # reaches every kernel
 
 

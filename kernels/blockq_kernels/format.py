@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-WIDTHS = (4,)
+WIDTHS = (2, 4, 8)
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -30,6 +30,7 @@ class QuantizedMatrix:
 
     def __post_init__(self) -> None:
         check_format(self.bits, self.block_size)
+        check_type("codes", self.codes, Tensor)
         if self.codes.dim() != 3 or self.rows < 1 or self.columns < 1:
             raise ValueError(
                 "codes must be [rows, blocks, bytes] with at least one row and one column, "
@@ -96,6 +97,11 @@ def check_format(bits: int, block_size: int) -> None:
             raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
 
 
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be a {kind.__name__}, got a {type(value).__name__}")
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -103,6 +109,7 @@ def check_tensor(
     dtypes: tuple[torch.dtype, ...],
     device: torch.device,
 ) -> None:
+    check_type(name, tensor, Tensor)
     if shape is not None and tensor.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     if tensor.dtype not in dtypes:

@@ -82,9 +82,12 @@ def build(variant: Variant, target: str) -> bytes:
     recipe = repr((program, options, _sources(), nvrtc.nvrtcVersion()[1:]))
     path = cache_dir() / f"{variant.name}-{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.bin"
     if path.exists():
-        return path.read_bytes()
+        stored = path.read_bytes()
+        digest, image = stored[:32], stored[32:]
+        if hashlib.sha256(image).digest() == digest:  # a damaged file is compiled afresh
+            return image
     image = _compile(program, options, ptx=target.startswith("compute"))
-    _store(path, image)
+    _store(path, hashlib.sha256(image).digest() + image)
     return image
 
 

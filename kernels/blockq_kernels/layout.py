@@ -6,17 +6,18 @@ Sixteen rows make a strip, which is one run of bytes:
 
 A tile is 64 columns of a strip, held as the four 16 x 16 register operands that `mma` and
 `wgmma` both take. K stays in its natural order, because `wgmma` reads the activations so.
-Lane `4 * g + t` of a warp owns 16 adjacent bytes, which are a word for each operand:
+Lane `4 * g + t` of a warp owns `bits` adjacent words. At 4 bits each is one operand:
 
     bit      28       24       20       16       12       8        4        0
     row      g + 8    g        g + 8    g        g + 8    g        g + 8    g
     column   2t + 9   2t + 9   2t + 1   2t + 1   2t + 8   2t + 8   2t       2t
 
 So one shift and one mask leave a pair of neighbouring weights in the halves of a register.
+The pairs come in this order at every width, eight to a word at 2 bits and two at 8 bits.
 Scales and zero points also come in pairs, of row `g` and row `g + 8`:
 
     scales        [tile, or block if that is longer][g][block in the tile][2]
-    zero points   [word][g], where a word holds the pairs of four blocks, placed as codes are
+    zero points   [word][g], where a word holds the pairs of `16 / bits` blocks, as for codes
 
 Padding decodes to exactly zero, and so do all-zero bytes.
 """
@@ -34,6 +35,7 @@ from blockq_kernels.format import (
     ceil_div,
     check_format,
     check_tensor,
+    check_type,
     from_fields,
     join_bytes,
     middle_code,
@@ -101,9 +103,12 @@ class PackedMatrix:
     def __post_init__(self) -> None:
         check_format(self.layout.bits, self.layout.block_size)
         check_tensor("data", self.data, self.layout.shape, (torch.uint8,), self.data.device)
+        if not self.data.is_contiguous():
+            raise ValueError("data must be contiguous")
 
 
 def to_strips(matrix: QuantizedMatrix) -> Tensor:
+    check_type("matrix", matrix, QuantizedMatrix)
     layout = Layout.of(matrix)
     data = matrix.codes.new_empty(layout.shape)
     for rows in row_chunks(layout.rows, layout.columns, data.device, STRIP_ROWS):
@@ -113,6 +118,7 @@ def to_strips(matrix: QuantizedMatrix) -> Tensor:
 
 def unpack(weight: PackedMatrix) -> QuantizedMatrix:
     """The inverse of `pack`. Codes past the last column come back as their zero point."""
+    check_type("weight", weight, PackedMatrix)
     layout = weight.layout
     chunks = row_chunks(layout.rows, layout.columns, weight.data.device, STRIP_ROWS)
     fields = (read_rows(weight, rows) for rows in chunks)

@@ -12,6 +12,7 @@ from blockq_kernels.format import (
     QuantizedMatrix,
     check_format,
     check_tensor,
+    check_type,
     from_fields,
     middle_code,
     row_chunks,
@@ -28,6 +29,8 @@ def quantize(
 ) -> QuantizedMatrix:
     """Quantize an [N, K] matrix on its own device. The scales take the weight's type."""
     check_format(bits, block_size)
+    check_type("symmetric", symmetric, bool)
+    check_type("weight", weight, Tensor)
     if weight.dim() != 2 or weight.numel() == 0:
         raise ValueError(f"weight must be a non-empty matrix, got shape {list(weight.shape)}")
     check_tensor("weight", weight, None, FLOAT_TYPES, weight.device)

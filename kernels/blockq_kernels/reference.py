@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import Fields, QuantizedMatrix, row_chunks
+from blockq_kernels.format import Fields, QuantizedMatrix, check_type, row_chunks
 from blockq_kernels.layout import STRIP_ROWS, PackedMatrix, read_rows
 
 
 def dequantize(matrix: QuantizedMatrix) -> Tensor:
     """The [N, K] weights, each an exact product rounded once to the type of the scales."""
+    check_type("matrix", matrix, QuantizedMatrix)
     weight = matrix.scales.new_empty(matrix.rows, matrix.columns)
     for rows in row_chunks(matrix.rows, matrix.columns, matrix.device):
         weight[rows] = _weights(matrix._fields(rows), matrix.columns)

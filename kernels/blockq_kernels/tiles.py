@@ -51,7 +51,8 @@ class Tiling:
 
     def shared_bytes(self, layout: Layout) -> int:
         """A team's memory holds its rings first, and its partial sums at the end."""
-        grid_bytes = 32 * (layout.tile_blocks + (not layout.symmetric))
+        zero_words = 0 if layout.symmetric else ceil_div(layout.tile_blocks * layout.bits, 16)
+        grid_bytes = 32 * (layout.tile_blocks + zero_words)
         tile_bytes = STRIP_ROWS * TILE_COLUMNS * layout.bits // 8 + grid_bytes
         stage = self.tokens * TILE_COLUMNS * 2 + self.strips * tile_bytes
         sums = self.tokens * (self.rows + 4) * 4

@@ -53,12 +53,23 @@ def assert_matches_transformers(path, dtype, sequences, logprobs, **format):
     assert error.abs().max() < 4 * noise.abs().max()
 
 
+@torch.no_grad()
+def divergence_from_float(path, sequences, distributions):
+    """Mean KL divergence of the engine's log-probabilities from the float32 model's."""
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    truth = torch.cat([_distributions(model, ids) for ids in map(torch.tensor, sequences)])
+    divergence = (truth.exp() * (truth - torch.tensor(distributions))).sum(-1).mean()
+    print(f"KL divergence from float: {divergence:.6f}")
+    return divergence
+
+
+def _distributions(model, ids):
+    return model(ids[None]).logits[0, :-1].float().log_softmax(-1)
+
+
 def _logprobs(model, sequences):
-    rows = []
-    for ids in map(torch.tensor, sequences):
-        logits = model(ids[None]).logits[0, :-1].float()
-        rows.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0])
-    return torch.cat(rows)
+    rows = (_distributions(model, i).gather(1, i[1:, None]) for i in map(torch.tensor, sequences))
+    return torch.cat(list(rows))[:, 0]
 
 
 def _rms(values):

@@ -18,15 +18,21 @@ def main(job_path, result_path):
     job = json.loads(Path(job_path).read_text())
     llm = LLM(**job["engine"])
     sampling = SamplingParams(
-        temperature=0, max_tokens=job["tokens"], ignore_eos=True, logprobs=0, prompt_logprobs=0
+        temperature=0,
+        max_tokens=job["tokens"],
+        ignore_eos=True,
+        logprobs=job["top"],
+        prompt_logprobs=job["top"],
     )
     result = {"weight_bytes": llm.apply_model(weight_bytes)[0], "sequences": [], "logprobs": []}
+    result["top"] = []  # for each scored token, the log-probabilities of the likeliest by id
     prompts = [{"prompt_token_ids": ids} for ids in job["prompts"]]
     for reply in llm.generate(prompts, sampling, use_tqdm=False):
         ids = [*reply.prompt_token_ids, *reply.outputs[0].token_ids]
         scores = [*reply.prompt_logprobs[1:], *reply.outputs[0].logprobs]
         result["sequences"].append(ids)
         result["logprobs"].append([s[i].logprob for i, s in zip(ids[1:], scores, strict=True)])
+        result["top"] += [[s[i].logprob for i in sorted(s)] for s in scores]
     Path(result_path).write_text(json.dumps(result))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from engine.checks import (
     ROOT,
     assert_compiled_and_captured_on_a_gpu,
     assert_matches_transformers,
+    divergence_from_float,
     run_python,
 )
 from plugin.checkpoints import REAL_MODEL, VOCABULARY, save_llama_1b_config, save_tiny
@@ -19,23 +21,30 @@ TRACED = {"mode": 2, "backend": "eager"}
 CAPTURED = {"cudagraph_capture_sizes": [1, 4, 32]}
 
 
-def generate(folder, prompts, tokens, **arguments):
+def generate(folder, prompts, tokens, top=0, **arguments):
     engine = {
         "model": str(folder),
         "quantization": "blockq",
         "skip_tokenizer_init": True,
         "max_model_len": 256,
         "max_num_seqs": 4,
+        "max_logprobs": top,
         "max_num_batched_tokens": 256,
         "kv_cache_memory_bytes": 1 << 28,
         "gpu_memory_utilization": 0.05,
         "compilation_config": CAPTURED if torch.cuda.is_available() else TRACED,
     }
     job, result = folder / "job", folder / "result"
-    job.write_text(json.dumps({"engine": engine | arguments, "prompts": prompts, "tokens": tokens}))
+    request = {"prompts": prompts, "tokens": tokens, "top": top}
+    job.write_text(json.dumps({"engine": engine | arguments, **request}))
     log = run_python(ROOT / "tests/engine/generate.py", job, result)
     assert_compiled_and_captured_on_a_gpu(log)
-    return json.loads(result.read_text())
+    return json.loads(result.read_text()) | {"log": log}
+
+
+def random_prompts():
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(VOCABULARY, (n,), generator=generator).tolist() for n in (3, 20, 150)]
 
 
 def test_example():
@@ -54,16 +63,30 @@ def test_example():
             id="tied and symmetric in bfloat16",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            *("qwen3", True, "float16", {"bits": 2}),
+            id="2 bits",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_tiny_model_matches_transformers(tmp_path, family, tied, dtype, format):
-    generator = torch.Generator().manual_seed(0)
-    prompts = [torch.randint(VOCABULARY, (n,), generator=generator).tolist() for n in (3, 20, 150)]
     save_tiny(tmp_path, family, tied)
-    result = generate(tmp_path, prompts, 16, dtype=dtype, hf_overrides={"blockq": format})
+    options = format | {"embedding_bits": format.get("bits", 4)}
+    result = generate(tmp_path, random_prompts(), 16, dtype=dtype, hf_overrides={"blockq": options})
     assert_matches_transformers(
         tmp_path, getattr(torch, dtype), result["sequences"], result["logprobs"], **format
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_8_bits_stay_close_to_float(tmp_path, tied):
+    options = {"blockq": {"bits": 8}}
+    save_tiny(tmp_path, "llama", tied)
+    result = generate(tmp_path, random_prompts(), 16, top=VOCABULARY, hf_overrides=options)
+    assert re.search(rf"; {9 if tied else 10} at 8 bits.*left in float: 0", result["log"])
+    assert divergence_from_float(tmp_path, result["sequences"], result["top"]) < 0.01
 
 
 @pytest.mark.slow

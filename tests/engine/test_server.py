@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from openai import OpenAI
 
@@ -47,3 +48,15 @@ def test_server_answers_and_matches_transformers(tmp_path):
     sequences = [[int(token.removeprefix("token_id:")) for token in s.tokens] for s in scored]
     logprobs = [s.token_logprobs[1:] for s in scored]
     assert_matches_transformers(REAL_MODEL, torch.bfloat16, sequences, logprobs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_server_answers_at_8_bits(tmp_path, dtype):
+    from demo import serve
+
+    log = tmp_path / "server.log"
+    with serve(log, REAL_MODEL, f"--dtype={dtype}", '--hf-overrides={"blockq":{"bits":8}}') as url:
+        assert "Paris" in run_python(ROOT / "examples/chat.py", url)
+    assert_compiled_and_captured_on_a_gpu(log.read_text())
+    assert re.search(r"; 121 at 8 bits.*left in float: 0", log.read_text())

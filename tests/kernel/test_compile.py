@@ -9,15 +9,13 @@ import pytest
 import torch
 
 from blockq_kernels import jit
-from blockq_kernels.device import Gpu, require_supported
-from blockq_kernels.format import BLOCK_SIZES, WIDTHS
+from blockq_kernels.device import require_supported
 from blockq_kernels.layout import Layout
 from blockq_kernels.ops.plan import gather_variant, matmul_variant
 from blockq_kernels.tiles import choose_tilings
-from matrices import HALF_TYPES
+from matrices import CARDS, FORMATS
 
-CARDS = {"sm_80": Gpu((8, 0), 108, 163 << 10), "sm_90": Gpu((9, 0), 132, 227 << 10)}
-SHAPES = [(4096, 4096), (101, 1001), (49152, 576), (2048, 8192), (1, 1)]
+SHAPES = [(4096, 4096), (101, 1001), (49152, 576), (1, 1)]
 SMALL = gather_variant(Layout(16, 64, 4, 32, True, torch.bfloat16))
 ELF = b"\x7fELF"
 
@@ -27,15 +25,16 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BLOCKQ_CACHE_DIR", str(tmp_path))
 
 
-@pytest.mark.parametrize("target", CARDS)
-@pytest.mark.parametrize("bits", WIDTHS)
-def test_every_kernel_compiles_in_every_format(target, bits):
-    formats = itertools.product(BLOCK_SIZES, [False, True], HALF_TYPES)
+@pytest.mark.parametrize(("turn", "target"), list(enumerate(CARDS)))
+def test_every_kernel_compiles_and_fits(turn, target):
+    """The formats are dealt out in turn, so each card gets each width in each type."""
     variants = set()
-    for shape, rest in zip(itertools.cycle(SHAPES), formats):
-        layout = Layout(*shape, bits, *rest)
+    formats = FORMATS[turn :: len(CARDS)]
+    for shape, (bits, dtype, symmetric, block_size) in zip(itertools.cycle(SHAPES), formats):
+        layout = Layout(*shape, bits, block_size, symmetric, dtype)
         tilings = choose_tilings(layout, CARDS[target]).values()
         variants |= {gather_variant(layout), *(matmul_variant(layout, t) for t in tilings)}
+    assert max(variant.shared_bytes for variant in variants) <= CARDS[target].shared_bytes
     assert {f"{v.name}.cu" for v in variants} == {n for n in jit._sources() if n.endswith(".cu")}
     with ThreadPoolExecutor() as pool:
         assert all(
@@ -63,7 +62,17 @@ def test_processes_that_race_leave_one_whole_file(tmp_path):
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
         images = set(pool.map(jit.build, [SMALL] * 12, ["sm_90"] * 12))
     (stored,) = tmp_path.iterdir()
-    assert images == {stored.read_bytes()}
+    (image,) = images
+    assert stored.read_bytes().endswith(image)
+
+
+def test_a_damaged_file_is_replaced(tmp_path):
+    image = jit.build(SMALL, "sm_90")
+    (stored,) = tmp_path.iterdir()
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:1000])
+    assert jit.build(SMALL, "sm_90") == image
+    assert stored.read_bytes() == whole
 
 
 def test_an_unwritable_cache_names_the_way_out(tmp_path, monkeypatch):

@@ -7,8 +7,16 @@ import pytest
 import torch
 
 from blockq_kernels import PackedMatrix, dequantize, device, embedding, jit, linear, pack
+from blockq_kernels.format import WIDTHS
 from blockq_kernels.ops import plan, prepare
-from matrices import HALF_TYPES, TOKENS, check_both_operators, randn, random_matrix
+from matrices import (
+    HALF_TYPES,
+    TOKENS,
+    assert_is_product,
+    check_both_operators,
+    randn,
+    random_matrix,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -17,25 +25,28 @@ def activations(tokens, columns, seed=0):
     return randn(tokens, columns, dtype=torch.bfloat16, device="cuda", seed=seed)
 
 
-@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(("bits", "symmetric"), [(2, False), (4, False), (4, True), (8, True)])
 @pytest.mark.parametrize(
     ("rows", "columns"),
     [(2048, 8192), (4096, 4096), (6144, 2560), (12345, 1000), (28672, 4096), (49152, 576)],
 )
-def test_the_tilings_of_real_layers(rows, columns, symmetric):
-    check_both_operators(random_matrix(rows, columns, symmetric=symmetric, device="cuda"))
+def test_the_tilings_of_real_layers(rows, columns, bits, symmetric):
+    check_both_operators(random_matrix(rows, columns, bits, symmetric=symmetric, device="cuda"))
 
 
-@pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize(("rows", "columns"), [(203, 1111), (20000, 2048)])
-def test_the_sm80_code_within_a_small_cards_shared_memory(monkeypatch, dtype, rows, columns):
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype"),
+    [*((203, 1111, dtype) for dtype in HALF_TYPES), (20000, 2048, torch.bfloat16)],
+)
+def test_the_sm80_code_within_a_small_cards_shared_memory(monkeypatch, bits, dtype, rows, columns):
     card = replace(device.describe(0), capability=(8, 0), shared_bytes=99 << 10)
     monkeypatch.setattr(jit, "describe", lambda index: card)
     monkeypatch.setattr(plan, "describe", lambda index: card)
     monkeypatch.setattr(jit, "_loaded", {})
     plan.plan_for.cache_clear()
     try:
-        check_both_operators(random_matrix(rows, columns, dtype=dtype, device="cuda"))
+        check_both_operators(random_matrix(rows, columns, bits, dtype=dtype, device="cuda"))
     finally:
         plan.plan_for.cache_clear()
 
@@ -127,3 +138,9 @@ def test_pytorchs_cublas_settings_are_left_as_found():
     linear(activations(400, 64), pack(random_matrix(16, 64, device="cuda")))
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
     assert not torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+def test_more_tokens_than_a_grid_axis_or_an_int32_can_count():
+    matrix = random_matrix(4096, 64, device="cuda")
+    x = activations((1 << 19) + 100, 64)
+    assert_is_product(linear(x, pack(matrix))[-200:], x[-200:], matrix)

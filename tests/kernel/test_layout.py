@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 
 from blockq_kernels import PackedMatrix, dequantize, pack, quantize, unpack
-from blockq_kernels.format import split_bytes
+from blockq_kernels.format import WIDTHS, split_bytes
 from blockq_kernels.layout import Layout, to_strips
 from matrices import matrices, randn, random_matrix
 
@@ -18,9 +18,10 @@ def test_unpack_inverts_pack(matrix):
     assert torch.equal(dequantize(back), dequantize(matrix))
 
 
+@pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_what_quantize_makes_comes_back_byte_for_byte(symmetric):
-    matrix = quantize(randn(2001, 300), block_size=128, symmetric=symmetric)
+def test_what_quantize_makes_comes_back_byte_for_byte(bits, symmetric):
+    matrix = quantize(randn(2001, 300), bits, block_size=128, symmetric=symmetric)
     back = unpack(pack(matrix))
     assert torch.equal(back.codes, matrix.codes)
     assert symmetric or torch.equal(back.zero_points, matrix.zero_points)

@@ -1,15 +1,23 @@
 """`linear` and `embedding` as a caller sees them, on either device."""
 
-import itertools
 import random
 
 import pytest
 import torch
 
-from blockq_kernels import PackedMatrix, QuantizedMatrix, dequantize, embedding, linear, pack
-from blockq_kernels.format import BLOCK_SIZES, WIDTHS
+from blockq_kernels import (
+    PackedMatrix,
+    QuantizedMatrix,
+    dequantize,
+    embedding,
+    linear,
+    pack,
+    unpack,
+)
+from blockq_kernels.format import WIDTHS, join_bytes
 from matrices import (
     DEVICES,
+    FORMATS,
     HALF_TYPES,
     assert_is_product,
     check_both_operators,
@@ -19,10 +27,8 @@ from matrices import (
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
-FORMATS = list(itertools.product(WIDTHS, BLOCK_SIZES, [False, True], HALF_TYPES))
 
-
-@pytest.mark.parametrize(("bits", "block_size", "symmetric", "dtype"), FORMATS, ids=str)
+@pytest.mark.parametrize(("bits", "dtype", "symmetric", "block_size"), FORMATS, ids=str)
 def test_every_format_on_an_odd_shape(device, bits, block_size, symmetric, dtype):
     draw = random.Random(f"{bits} {block_size} {symmetric} {dtype}")
     rows, columns = draw.randint(1, 300), draw.randint(1, 5000)
@@ -32,6 +38,20 @@ def test_every_format_on_an_odd_shape(device, bits, block_size, symmetric, dtype
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (15, 8), (17, 63), (16, 65), (960, 576)])
 def test_shapes_at_the_edges_of_a_tile(device, rows, columns):
     check_both_operators(random_matrix(rows, columns, device=device))
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_every_code_and_zero_point_decodes_exactly_over_the_range_of_scales(device, bits, dtype):
+    limits, places = torch.finfo(dtype), torch.arange(256, device=device)
+    codes = (places % 2**bits).byte()
+    zero_points = join_bytes(codes[:, None].expand(-1, 8), bits)
+    tiniest = limits.smallest_normal * limits.eps
+    scales = [tiniest, -limits.smallest_normal, 0, 1 / 3, -0.0123, 77, limits.max / 256, 1]
+    scales = torch.tensor(scales, dtype=dtype, device=device).expand(256, -1)
+    blocks = join_bytes(codes.expand(256, -1), bits).view(256, 8, -1)
+    matrix = QuantizedMatrix(blocks, scales, zero_points, columns=256, bits=bits)
+    assert torch.equal(embedding(places, pack(matrix)), dequantize(matrix))
 
 
 @pytest.mark.parametrize("batch", [(), (0,), (2, 0), (2, 3), (4, 1, 100)])
@@ -137,6 +157,9 @@ def test_bad_arguments_are_refused_by_name(device):
         (lambda: linear(x.to("meta"), weight), f"x must be on {device}"),
         (lambda: linear(x, weight, x[0]), r"bias must have shape \[40\]"),
         (lambda: linear(x, weight, x[0, :40].float()), "bias must be torch.bfloat16"),
+        (lambda: linear(x, unpack(weight)), "weight must be a PackedMatrix, got a QuantizedMatrix"),
+        (lambda: embedding([1], weight), "ids must be a Tensor, got a list"),
+        (lambda: pack(x), "matrix must be a QuantizedMatrix"),
         (lambda: embedding(x, weight), "ids must be torch.int32 or torch.int64"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -2,15 +2,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockq_kernels.device import Gpu
 from blockq_kernels.format import BLOCK_SIZES, WIDTHS
 from blockq_kernels.layout import Layout
 from blockq_kernels.tiles import TOKEN_BUCKETS, choose_tiling, choose_tilings
-from matrices import TOKENS
-
-A100 = Gpu((8, 0), 108, 163 << 10)
-L4 = Gpu((8, 9), 58, 99 << 10)
-H100 = Gpu((9, 0), 132, 227 << 10)
+from matrices import CARDS, TOKENS
 
 layouts = st.builds(
     Layout,
@@ -23,7 +18,7 @@ layouts = st.builds(
 )
 
 
-@given(layouts, st.sampled_from([A100, L4, H100]))
+@given(layouts, st.sampled_from(list(CARDS.values())))
 def test_every_tiling_meets_what_the_kernel_and_the_card_require(layout, gpu):
     for tiling in choose_tilings(layout, gpu).values():
         assert tiling.shared_bytes(layout) <= gpu.shared_bytes
@@ -35,7 +30,7 @@ def test_every_tiling_meets_what_the_kernel_and_the_card_require(layout, gpu):
 def test_a_narrow_layer_still_fills_the_card():
     layout = Layout(2048, 8192, 4, 32, False, torch.bfloat16)
     for tokens in TOKEN_BUCKETS:
-        assert choose_tiling(layout, tokens, H100).blocks(2048, tokens) >= 0.9 * 132
+        assert choose_tiling(layout, tokens, CARDS["sm_90"]).blocks(2048, tokens) >= 0.9 * 132
 
 
 def test_the_token_counts_of_the_tests_reach_every_bucket_and_beyond():

@@ -15,6 +15,7 @@
 constexpr int kTeamThreads = kTeamWarps * 32;
 constexpr int kThreads = kTeams * kTeamThreads;
 constexpr int kRows = kTeamWarps * kWarpStrips * kStripRows;
+constexpr int kSteps = ceil_div(kTiles, kTeams);
 constexpr int kTokenGroups = kTokens / 8;
 
 using Activations = ActivationRing<kTokens, kTeamThreads, kTeams>;
@@ -39,7 +40,10 @@ __device__ inline void sync_team(u32 team) {
   if constexpr (kTeamWarps == 1) {
     __syncwarp();
   } else {
-    sync_barrier(1 + team, kTeamThreads);
+    if (kNamed)
+      sync_barrier(1 + team, kTeamThreads);
+    else
+      __syncthreads();
   }
 }
 
@@ -106,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                         strip, team);
   const Activations activations(rings, x + i64(first_token) * Activations::kRowStride, tokens,
                                 team);
-  const int steps = kTiles / kTeams + (team < kTiles % kTeams);
+  const int steps = kTiles / kTeams + (team < kTiles % kTeams);  // that have a tile
 
   // Fill the rings. Weights do not depend on the previous kernel, so they need not wait for it.
 #pragma unroll
@@ -125,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   // Walk along K, refilling the stage that the previous step read.
   Sums sums = {};
 #pragma unroll kStages
-  for (int step = 0, stage = 0, spent = kStages - 1; step < steps; ++step) {
+  for (int step = 0, stage = 0, spent = kStages - 1; step < kSteps; ++step) {
     wait_for_copies<kStages - 2>();
     sync_team(team);
     if (const int ahead = step + kStages - 1; ahead < steps) {
@@ -133,7 +137,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       activations.request(ahead, spent);
     }
     commit_copies();
-    multiply_tile(sums, weights, activations, team + step * kTeams, stage);
+    if (kTiles % kTeams == 0 || step < steps) {
+      multiply_tile(sums, weights, activations, team + step * kTeams, stage);
+    }
     spent = stage;
     stage = stage == kStages - 1 ? 0 : stage + 1;
   }

@@ -6,7 +6,7 @@ using u32 = unsigned int;
 using i64 = long long;
 
 template <int kCount>
-struct alignas(4 * kCount) Words {
+struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
   u32 at[kCount];
 };
 
@@ -73,9 +73,9 @@ __device__ inline u32 broadcast_half(u32 pair, int half) {
   return pair;
 }
 
-// (word & mask) | bits in one instruction. Left to itself, the compiler spends two.
-__device__ inline u32 mask_and_set(u32 word, u32 mask, u32 bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+// (word & mask) ^ bits in one instruction. Left to itself, the compiler spends two.
+__device__ inline u32 mask_and_flip(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
 }
 

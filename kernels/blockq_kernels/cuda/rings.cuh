@@ -6,65 +6,80 @@
 
 #include "weights.cuh"
 
+// A warp's copy of one section of kStrips neighbouring strips: their codes, scales or zero points.
+// The section is a row of records of kRecordBytes, each of which serves kRecordTiles tiles.
+template <int kStrips, int kStride, int kRecordBytes, int kRecordTiles>
+struct SectionCopy {
+  static constexpr int kBytes = kStrips * kRecordBytes;
+
+  const char* source;  // what this lane copies first
+
+  __device__ SectionCopy(const char* record)
+      : source(pin(record + spread(threadIdx.x % 32 * 16))) {}
+
+  // From a place in the stage, where the strips' records adjoin, to its place in the matrix.
+  __device__ static constexpr i64 spread(u32 at) {
+    return i64(at / kRecordBytes) * kStripBytes + at % kRecordBytes;
+  }
+
+  __device__ void request(u32 target, u32 first_tile, int step) const {
+    // The first form is the second where that is linear, which spares a division in each step.
+    const i64 passed = kStride % kRecordTiles == 0
+                           ? i64(step) * (kStride / kRecordTiles)
+                           : (first_tile % kRecordTiles + step * kStride) / kRecordTiles;
+#pragma unroll
+    for (int at = 0; at < kBytes; at += 32 * 16) {
+      if (at + threadIdx.x % 32 * 16 >= kBytes) continue;
+      copy_async(target + at, source + spread(at) + passed * kRecordBytes);
+    }
+  }
+};
+
 // Tiles of kStrips neighbouring strips, private to one warp. A stage is
 //
 //     | codes of each strip | scales of each strip | zero points of each strip |
 template <int kStrips, int kStride>
 struct WeightRing {
   static constexpr int kScaleBytes = kTileBlocks * 32;
-  static constexpr int kZeroBytes = kSymmetric ? 0 : 32;
+  static constexpr int kZeroBytes = kTileZeroWords * 32;
   static constexpr int kScalesAt = kStrips * kTileBytes;
   static constexpr int kZerosAt = kScalesAt + kStrips * kScaleBytes;
-  static constexpr int kStageBytes = kZerosAt + kStrips * kZeroBytes;
-  static constexpr int kZeroWordTiles = kWordPairs * kBlockSize / kTileColumns;
+  static constexpr int kStageBytes = kZerosAt + (kSymmetric ? 0 : kStrips * kZeroBytes);
 
-  static_assert(kStrips * kScaleBytes <= 32 * 16,
-                "one copy a lane brings the scales of all strips");
-
-  const char *codes, *scales, *zeros;      // what this lane copies at step 0
-  u32 by_lane, by_row_pair, by_zero_pair;  // its places in stage 0
-  u32 lane, first_tile;
+  SectionCopy<kStrips, kStride, kTileBytes, 1> codes;
+  SectionCopy<kStrips, kStride, kScaleBytes, kBlockTiles> scales;
+  SectionCopy<kStrips, kStride, kZeroBytes, kZeroWordTiles> zeros;
+  u32 first_tile;
+  u32 target, own_codes, own_scales, own_zeros;  // this lane's places in stage 0
 
   __device__ WeightRing(u32 ring, const char* strip, u32 first_tile)
-      : lane(threadIdx.x % 32), first_tile(first_tile) {
-    const auto spread = [&](u32 bytes) {
-      return lane * 16 / bytes * kStripBytes + lane * 16 % bytes;
-    };
-    codes = pin(strip + codes_offset(first_tile, lane));
-    scales = pin(strip + scales_offset(first_tile, 0) + spread(kScaleBytes));
-    zeros = pin(strip + zeros_offset(first_block(first_tile), 0) + spread(32));
-    by_lane = pin(ring + lane * 16);
-    by_row_pair = pin(ring + lane / 4 * kTileBlocks * 4);
-    by_zero_pair = pin(ring + lane / 4 * 4);
+      : codes(strip + codes_offset(first_tile, 0)),
+        scales(strip + scales_offset(first_tile, 0)),
+        zeros(strip + zeros_offset(first_block(first_tile), 0)),
+        first_tile(first_tile) {
+    const u32 lane = threadIdx.x % 32, g = lane / 4;
+    target = pin(ring + lane * 16);
+    own_codes = pin(ring + lane * kLaneWords * 4);
+    own_scales = pin(ring + kScalesAt + g * kTileBlocks * 4);
+    own_zeros = pin(ring + kZerosAt + g * 4);
   }
 
   __device__ void request(int step, int stage) const {
-    const u32 target = by_lane + stage * kStageBytes;
-#pragma unroll
-    for (int s = 0; s < kStrips; ++s) {
-      copy_async(target + s * kTileBytes,
-                 codes + i64(s) * kStripBytes + passed<1>(step) * kTileBytes);
-    }
-    if (lane * 16 < kStrips * kScaleBytes) {
-      copy_async(target + kScalesAt, scales + passed<kBlockTiles>(step) * kScaleBytes);
-    }
-    if (!kSymmetric && lane * 16 < kStrips * 32) {
-      copy_async(target + kZerosAt, zeros + passed<kZeroWordTiles>(step) * kZeroBytes);
-    }
+    const u32 at = target + stage * kStageBytes;
+    codes.request(at, first_tile, step);
+    scales.request(at + kScalesAt, first_tile, step);
+    if constexpr (!kSymmetric) zeros.request(at + kZerosAt, first_tile, step);
   }
 
   __device__ PackedTile read(int stage, int s) const {
     const u32 at = stage * kStageBytes;
-    return {load_shared<kLaneWords>(by_lane + at + s * kTileBytes),
-            load_shared<kTileBlocks>(by_row_pair + at + kScalesAt + s * kScaleBytes),
-            kSymmetric ? 0 : load_shared<1>(by_zero_pair + at + kZerosAt + s * kZeroBytes).at[0]};
-  }
-
-  // How many runs of kRun tiles lie behind. The first form is the second, where it is linear.
-  template <int kRun>
-  __device__ i64 passed(int step) const {
-    if constexpr (kStride % kRun == 0) return i64(step) * (kStride / kRun);
-    return (first_tile % kRun + step * kStride) / kRun;
+    PackedTile tile{load_shared<kLaneWords>(own_codes + at + s * kTileBytes),
+                    load_shared<kTileBlocks>(own_scales + at + s * kScaleBytes)};
+#pragma unroll
+    for (int word = 0; word < (kSymmetric ? 0 : kTileZeroWords); ++word) {
+      tile.zeros.at[word] = load_shared<1>(own_zeros + at + s * kZeroBytes + word * 32).at[0];
+    }
+    return tile;
   }
 };
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blockq_kernels import reference
-from blockq_kernels.format import check_tensor
+from blockq_kernels.format import check_tensor, check_type
 from blockq_kernels.layout import Layout, PackedMatrix
 from blockq_kernels.ops.plan import plan_for
 from blockq_kernels.ops.registry import define
@@ -16,10 +16,11 @@ from blockq_kernels.ops.scratch import linear_through_scratch
 
 def linear(x: Tensor, weight: PackedMatrix, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for `x` of shape [..., K], summed in float32 in a fixed order."""
+    check_type("weight", weight, PackedMatrix)
     w, device = weight.layout, weight.data.device
+    check_tensor("x", x, None, (w.dtype,), device)
     if x.dim() == 0 or x.shape[-1] != w.columns:
         raise ValueError(f"x must have shape [..., {w.columns}], got {list(x.shape)}")
-    check_tensor("x", x, None, (w.dtype,), device)
     if bias is not None:
         check_tensor("bias", bias, (w.rows,), (w.dtype,), device)
     return torch.ops.blockq.linear.default(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from blockq_kernels import reference
-from blockq_kernels.format import ceil_div, check_tensor
+from blockq_kernels.format import ceil_div, check_tensor, check_type
 from blockq_kernels.layout import Layout, PackedMatrix
 from blockq_kernels.ops.plan import GATHER_COLUMNS, GATHER_ROWS, Plan, plan_for
 from blockq_kernels.ops.registry import define
@@ -14,6 +14,7 @@ from blockq_kernels.ops.registry import define
 
 def embedding(ids: Tensor, table: PackedMatrix) -> Tensor:
     """The rows of `table` at `ids`, as [*ids.shape, K]. -N to -1 wrap; other strays give zeros."""
+    check_type("table", table, PackedMatrix)
     w = table.layout
     check_tensor("ids", ids, None, (torch.int32, torch.int64), table.data.device)
     return torch.ops.blockq.embedding.default(

@@ -44,6 +44,7 @@ def matmul_variant(layout: Layout, tiling: Tiling) -> jit.Variant:
         ("kTeamWarps", tiling.team_warps),
         ("kTeams", tiling.teams),
         ("kStages", tiling.stages),
+        ("kNamed", 0),
         ("kSharedBytes", shared_bytes),
     )
     return jit.Variant("matmul", constants, tiling.warps * 32, shared_bytes)

@@ -1,5 +1,6 @@
 """The linear layer for many tokens: decode each weight once, and leave the product to cuBLAS."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,7 @@ _SHORT_SUMS = (
     "allow_fp16_reduced_precision_reduction",
     "allow_fp16_accumulation",
 )
+_settings_lock = threading.Lock()  # PyTorch's settings belong to the whole process
 
 
 def linear_through_scratch(
@@ -46,11 +48,12 @@ def linear_through_scratch(
 def _float32_sums() -> Iterator[None]:
     """By default PyTorch lets cuBLAS add up the parts of a split K in 16 bits."""
     settings = torch.backends.cuda.matmul
-    allowed = [name for name in _SHORT_SUMS if getattr(settings, name)]
-    for name in allowed:
-        setattr(settings, name, False)
-    try:
-        yield
-    finally:
+    with _settings_lock:
+        allowed = [name for name in _SHORT_SUMS if getattr(settings, name)]
         for name in allowed:
-            setattr(settings, name, True)
+            setattr(settings, name, False)
+        try:
+            yield
+        finally:
+            for name in allowed:
+                setattr(settings, name, True)
