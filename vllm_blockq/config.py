@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 from torch import nn
-from vllm.config import ModelConfig, get_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
@@ -16,7 +16,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 from vllm.platforms import current_platform
 
 from blockq_kernels.device import require_supported
-from vllm_blockq.names import HEAD, CheckpointNames
+from vllm_blockq.names import EMBEDDING, HEAD, CheckpointNames
 from vllm_blockq.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -79,21 +79,38 @@ class BlockqConfig(QuantizationConfig):
         if self.recipe.has_patterns:
             self._names = names = CheckpointNames.read(model_name, revision)
             if names.modules:  # a tied head is a module too, though it is not stored
-                self.recipe.check_patterns({HEAD, *names.modules}, {HEAD, *names.matrices})
+                self.recipe.check_patterns(
+                    {HEAD, *names.modules}, {HEAD, *names.matrices}, tables={HEAD, EMBEDDING}
+                )
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._names.add_renaming(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        from vllm_blockq.loading import LAYERS, ModelLoad
+        from vllm_blockq.loading import LAYERS, ModelLoad, method_for_draft
 
         if not isinstance(layer, LAYERS):
             return None
         if self._load is None or self._load.finished:
             engine = get_current_vllm_config()
+            if _is_building_draft(engine):
+                return method_for_draft(layer, engine.speculative_config)
             _require_supported(engine.model_config)
             self._load = ModelLoad(self.recipe, self._names, engine)
         return self._load.method_for(layer, prefix, self.packed_modules_mapping)
+
+
+def _is_building_draft(engine: VllmConfig) -> bool:
+    """vLLM builds most drafts under the config of their target, once that is loaded."""
+    draft = getattr(engine.speculative_config, "draft_model_config", None)
+    if draft is None or draft is engine.model_config:
+        return False
+    target = engine.quant_config
+    if not isinstance(target, BlockqConfig):
+        return True
+    # The target's attention layers stay listed here, and must be cleared to build it again.
+    is_in_place = bool(engine.compilation_config.static_forward_context)
+    return target._load is not None and target._load.finished and is_in_place
 
 
 def _require_supported(model: ModelConfig) -> None:

@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 from torch import nn
-from vllm.config import VllmConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
 
-from vllm_blockq import audit
+from vllm_blockq import audit, table_readers
 from vllm_blockq.layers.embedding import BlockqTableMethod, install_table, share_if_equal
 from vllm_blockq.layers.linear import BlockqLinearMethod, FloatLinearMethod
-from vllm_blockq.names import CheckpointNames
+from vllm_blockq.names import HEAD, CheckpointNames
 from vllm_blockq.recipe import Recipe
 from vllm_blockq.summary import summarize
 from vllm_blockq.watch import ModelWatch
@@ -24,6 +24,19 @@ logger = init_logger("vllm.blockq")  # vLLM prints only the loggers below its ow
 
 LAYERS = (LinearBase, VocabParallelEmbedding)
 _NAMED_WHEN_BUILT = (BlockqLinearMethod, BlockqTableMethod, FloatLinearMethod)
+_INHERITING_DRAFTS = ("mtp", "dspark")  # vLLM gives them the target's quantization unasked
+
+
+def method_for_draft(layer: nn.Module, speculation: SpeculativeConfig) -> QuantizeMethodBase | None:
+    """The options and the checks of a load are about the target, so its draft stays in float."""
+    draft = speculation.draft_model_config
+    if draft.quantization == "blockq" and speculation.method not in _INHERITING_DRAFTS:
+        raise ValueError(
+            f"blockq cannot quantize the {speculation.method} draft {draft.model}, which vLLM "
+            "builds as a part of its target. Remove quantization from --speculative-config."
+        )
+    logger.info_once("blockq: the draft model stays in float.")
+    return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
 class ModelLoad:
@@ -33,7 +46,7 @@ class ModelLoad:
         self._names = names
         self._dummy = engine.load_config.load_format == "dummy"
         self._is_whole_model = engine.parallel_config.pipeline_parallel_size == 1
-        model = engine.model_config
+        self._model_config = model = engine.model_config
         self._vocabulary = model.get_vocab_size()
         # vLLM unties a tied model whose checkpoint stores the head, and reties only float tables.
         self._stores_tied_head = model.word_embeddings_untied_by_checkpoint
@@ -43,6 +56,7 @@ class ModelLoad:
         )
         self._embedding: str | None = None
         self._matrices: set[str] = set()
+        self._tables: set[str] = set()
         self._watch = ModelWatch()
 
     def method_for(
@@ -67,14 +81,21 @@ class ModelLoad:
             return None  # a table of positions or token types
         is_head = isinstance(layer, ParallelLMHead)
         name = self._names.of_table(prefix, (layer.org_vocab_size, layer.embedding_dim), is_head)
-        self._matrices.add(name)
+        name_in_patterns = HEAD if is_head and self._tied else name
+        self._tables.add(name_in_patterns)
         self._watch.follow(layer)
         if not is_head:
             self._embedding = self._embedding or name
-        elif self._tied and self._embedding:
-            self._recipe.check_tie(self._embedding, name)
-        format = self._recipe.table_format(name)
-        return BlockqTableMethod(name, format, self._dummy, self.finish) if format else None
+        # Whatever generates has a head, though some models use the embedding's layer for it.
+        has_head = is_head or self._model_config.runner_type == "generate"
+        if has_head and self._tied and self._embedding:
+            self._tables.add(HEAD)
+            self._recipe.check_tie(self._embedding, HEAD)
+        format = self._recipe.table_format(name_in_patterns)
+        if format is None:
+            return None
+        table_readers.refuse_known(self._model_config)
+        return BlockqTableMethod(name, format, self._dummy, self.finish)
 
     def finish(self) -> None:
         """Every layer calls this once all weights have arrived. The first call does the work."""
@@ -98,7 +119,8 @@ class ModelLoad:
             if list(module.parameters(recurse=False))
             and not isinstance(getattr(module, "quant_method", None), _NAMED_WHEN_BUILT)
         }
-        self._recipe.check_patterns(self._matrices | others, self._matrices)
+        matrices = self._matrices | self._tables
+        self._recipe.check_patterns(matrices | others, matrices, self._tables)
 
     def _install_tables(self, model: nn.Module) -> None:
         heads: list[VocabParallelEmbedding] = []
@@ -108,6 +130,8 @@ class ModelLoad:
                 install_table(name, layer)
                 if isinstance(layer.quant_method, BlockqTableMethod):
                     (heads if isinstance(layer, ParallelLMHead) else lookups).append(layer)
+        if heads or lookups:
+            table_readers.refuse_meta_tensors(self._model_config, model)
         if not (self._stores_tied_head and heads and lookups):
             return
         if not share_if_equal(heads[0], lookups[0]):

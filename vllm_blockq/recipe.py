@@ -135,11 +135,20 @@ class Recipe(_Options):
                 "Name both modules, or set embedding_bits to 16 to leave the table in float."
             )
 
-    def check_patterns(self, modules: Collection[str], matrices: Collection[str]) -> None:
-        """Refuse a pattern that has no effect, and overrides that overlap."""
+    def check_patterns(
+        self, modules: Collection[str], matrices: Collection[str], tables: Collection[str] = ()
+    ) -> None:
+        """Refuse a pattern that has no effect, and overrides that overlap.
+
+        Each collection is a part of the one before.
+        """
         for pattern in self.skip:
             _require_match("skip", pattern, modules, "module")
-        quantized = [module for module in matrices if self._format(module, self.bits)]
+        quantized = [
+            module
+            for module in matrices
+            if (self.table_format(module) if module in tables else self._format(module, self.bits))
+        ]
         for pattern in self.overrides:
             _require_match("overrides", pattern, quantized, "quantized module")
 

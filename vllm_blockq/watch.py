@@ -1,9 +1,11 @@
 """Finding the model around our layers, which is all that vLLM shows a quantization method."""
 
 from itertools import chain
+from weakref import WeakSet, finalize
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from vllm_blockq import audit
 
@@ -11,28 +13,62 @@ from vllm_blockq import audit
 class ModelWatch:
     """Follows layers up the tree while a model is built, and marks its weights as unloaded.
 
-    A module that holds none of the followed layers is never touched.
+    A module that holds none of the followed layers is never touched. A failed load never calls
+    `stop`, and vLLM keeps its linear layers, so the watch also ends when their parents are gone.
     """
 
     def __init__(self) -> None:
-        self._layers: set[nn.Module] = set()
-        self._ancestors: set[nn.Module] = set()
-        self._hook = register_module_module_registration_hook(self._on_attach)
+        self._layers: WeakSet[nn.Module] = WeakSet()
+        self._unattached: WeakSet[nn.Module] = WeakSet()
+        self._ancestors: WeakSet[nn.Module] = WeakSet()
 
     def follow(self, layer: nn.Module) -> None:
         self._layers.add(layer)
+        self._unattached.add(layer)
+        finalize(layer, self._end_if_abandoned)
+        _hook.add(self)
 
     def stop(self) -> nn.Module:
-        """Let go of everything, and return the whole model."""
-        self._hook.remove()
-        model = max(self._ancestors, key=lambda module: len(list(module.modules())))
-        self._layers.clear()
-        self._ancestors.clear()
-        return model
+        """Stop watching, and return the whole model."""
+        _hook.discard(self)
+        return max(self._ancestors, key=lambda module: len(list(module.modules())))
 
-    def _on_attach(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is None or self._layers.isdisjoint(chain(parent.modules(), child.modules())):
+    def on_attach(self, parent: nn.Module, child: nn.Module) -> None:
+        if not any(module in self._layers for module in chain(parent.modules(), child.modules())):
             return
-        self._ancestors.add(parent)
+        if parent not in self._ancestors:
+            self._ancestors.add(parent)
+            finalize(parent, self._end_if_abandoned)
+        self._unattached.discard(child)
         for weight in chain(parent.parameters(), child.parameters()):
             audit.mark_unloaded(weight)
+
+    def _end_if_abandoned(self) -> None:
+        if not [*self._ancestors, *self._unattached]:
+            _hook.discard(self)
+
+
+class _SharedHook:
+    """One for all watches: the collector may end a watch while torch iterates over its hooks."""
+
+    def __init__(self) -> None:
+        self._watches: set[ModelWatch] = set()
+        self._handle: RemovableHandle | None = None
+
+    def add(self, watch: ModelWatch) -> None:
+        self._watches.add(watch)
+        self._handle = self._handle or register_module_module_registration_hook(self._on_attach)
+
+    def discard(self, watch: ModelWatch) -> None:
+        self._watches.discard(watch)
+        if self._handle and not self._watches:
+            handle, self._handle = self._handle, None
+            handle.remove()
+
+    def _on_attach(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is not None:
+            for watch in self._watches.copy():
+                watch.on_attach(parent, child)
+
+
+_hook = _SharedHook()

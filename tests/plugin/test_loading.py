@@ -1,8 +1,15 @@
 """What a loaded model holds."""
 
+import gc
+import math
+import weakref
+
 import pytest
 import torch
 from torch.nn.modules import module as torch_module
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from plugin.checkpoints import (
     REAL_MODEL,
@@ -10,6 +17,7 @@ from plugin.checkpoints import (
     read_tensors,
     save_llama_1b_config,
     save_tiny,
+    write_tensors,
 )
 from plugin.inspection import (
     DEVICE,
@@ -19,6 +27,7 @@ from plugin.inspection import (
     rounded,
     weight_bytes,
 )
+from vllm_blockq.layers.packed import PackedMethod
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -93,6 +102,20 @@ def test_dummy_weights_are_small_and_random(load, tmp_path, tied):
         assert 4e-4 < held_weight(layer)[:VOCABULARY].float().std() < 8e-4, name
 
 
+def test_llama_1b_shape_is_laid_out_within_its_bytes(load, configure, tmp_path):
+    load(save_tiny(tmp_path / "tiny"))  # for the process group
+    config = configure(save_llama_1b_config(tmp_path))
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        model = initialize_model(config)
+    packed = {
+        layer.weight: math.prod(layer.quant_method.layout.shape)
+        for layer in model.modules()
+        if isinstance(getattr(layer, "quant_method", None), PackedMethod)
+    }
+    assert sum(weight.numel() for weight in model.parameters()) == 1_235_814_400
+    assert sum(packed.get(weight, weight.nbytes) for weight in model.parameters()) <= 0.70 * 2**30
+
+
 @pytest.mark.gpu
 def test_float_model_is_never_whole_on_the_gpu(load, tmp_path):
     torch.cuda.reset_peak_memory_stats()
@@ -114,7 +137,33 @@ def test_model_that_does_not_ask_for_blockq_is_unchanged(load, tmp_path, log):
     assert not any(record.name == "vllm.blockq" for record in log.records)
 
 
+def collect_garbage():
+    while gc.collect():  # vLLM's tables of layers let go only after a first pass
+        pass
+
+
 def test_loading_leaves_no_hook_behind(load, tmp_path):
-    hooks = dict(torch_module._global_module_registration_hooks)
-    load(save_tiny(tmp_path))
-    assert torch_module._global_module_registration_hooks == hooks
+    collect_garbage()
+    hooks = set(torch_module._global_module_registration_hooks)
+    model = load(save_tiny(tmp_path))
+    assert packed_layers(model)
+    assert set(torch_module._global_module_registration_hooks) == hooks
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    ["model.embed_tokens.weight", "model.layers.1.self_attn.k_proj.weight", "model.norm.weight"],
+)
+def test_failed_load_leaves_no_hook_and_no_model_behind(load, tmp_path, tensor):
+    stored = read_tensors(save_tiny(tmp_path))
+    stored[tensor].fill_(torch.nan)
+    write_tensors(tmp_path, stored)
+    built = weakref.WeakSet()
+    with (
+        torch_module.register_module_module_registration_hook(lambda parent, *_: built.add(parent)),
+        pytest.raises(ValueError, match="NaN or infinity"),
+    ):
+        load(tmp_path)
+    collect_garbage()
+    assert not torch_module._global_module_registration_hooks
+    assert not list(built)

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from plugin.checkpoints import VOCABULARY, read_tensors, save_tiny, write_tensors
-from plugin.inspection import DEVICE, held_weight, packed_layers, rounded
+from plugin.inspection import DEVICE, float_matrices, held_weight, packed_layers, rounded
 from vllm_blockq.layers import embedding
 
 
@@ -72,6 +72,27 @@ def test_stored_head_that_differs_is_used_with_a_warning(load, tmp_path, log):
     assert "both tables are kept" in log.text
 
 
+@pytest.mark.parametrize("family", ["gemma2", "cohere", "gpt_neox"])
+def test_tied_head_is_called_lm_head_whatever_the_model_builds(load, tmp_path, family):
+    stored = read_tensors(save_tiny(tmp_path, family))
+    (table,) = (name for name, weight in stored.items() if len(weight) == VOCABULARY)
+    both = [table.removesuffix(".weight"), "lm_head"]
+    model = load(tmp_path, {"skip": both})
+    assert (len(float_matrices(model)), tables_of(model)) == (1, [])
+    for one in both:
+        with pytest.raises(ValueError, match="split a tied table"):
+            load(tmp_path, {"skip": [one]})
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern"), [("llama", "*embed_tokens"), ("llama", "lm_head"), ("gpt2", "*.wte")]
+)
+def test_override_of_a_table_left_in_float_is_refused(load, tmp_path, family, pattern):
+    options = {"embedding_bits": 16, "overrides": {pattern: {"bits": 4}}}
+    with pytest.raises(ValueError, match="matches no quantized module"):
+        load(save_tiny(tmp_path, family), options)
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 8])
 def test_shards_filled_in_short_runs_make_up_the_table(
     load, configure, tmp_path, monkeypatch, ranks
@@ -86,10 +107,10 @@ def test_shards_filled_in_short_runs_make_up_the_table(
         monkeypatch.setattr(layers, "get_tensor_model_parallel_rank", lambda rank=rank: rank)
         with set_current_vllm_config(configure(tmp_path)), torch.device(DEVICE):
             layer = VocabParallelEmbedding(*table.shape, params_dtype=table.dtype)
-            torch.nn.Sequential(layer)
+            model = torch.nn.Sequential(layer)
         layer.weight.weight_loader(layer.weight, table)
         layer.quant_method.process_weights_after_loading(layer)
-        shards.append(held_weight(layer))
+        shards.append(held_weight(model[0]))
     whole = torch.cat(shards)
     assert torch.equal(whole[:VOCABULARY], rounded(table))
     assert not whole[VOCABULARY:].any()
