@@ -2,6 +2,7 @@
 
 from blockq_kernels.format import QuantizedMatrix
 from blockq_kernels.layout import PackedMatrix, unpack
+from blockq_kernels.nbits import gather_block_quantized, matmul_nbits
 from blockq_kernels.ops import embedding, linear, pack
 from blockq_kernels.quantizer import quantize
 from blockq_kernels.reference import dequantize
@@ -11,7 +12,9 @@ __all__ = [
     "QuantizedMatrix",
     "dequantize",
     "embedding",
+    "gather_block_quantized",
     "linear",
+    "matmul_nbits",
     "pack",
     "quantize",
     "unpack",

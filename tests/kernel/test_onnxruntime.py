@@ -1,33 +1,12 @@
 """ONNX Runtime, given our bytes unchanged, gives our answers."""
 
-import numpy as np
-import onnxruntime
 import pytest
 import torch
 from hypothesis import given
-from onnx import helper
 
 from blockq_kernels import embedding, linear, pack, quantize
 from matrices import DEVICES, matrices, randn
-
-
-def run_operator(name, inputs, **attributes):
-    feeds = {key: tensor.cpu().numpy() for key, tensor in inputs.items() if tensor is not None}
-    node = helper.make_node(
-        name, [key if key in feeds else "" for key in inputs], ["y"], domain="com.microsoft",
-        **attributes,
-    )  # fmt: skip
-    types = {key: helper.np_dtype_to_tensor_dtype(array.dtype) for key, array in feeds.items()}
-    graph = helper.make_graph(
-        [node],
-        name,
-        [helper.make_tensor_value_info(key, types[key], feeds[key].shape) for key in feeds],
-        [helper.make_tensor_value_info("y", types["scales"], None)],
-    )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(np.asarray(session.run(None, feeds)[0]))
+from ort_runner import run_operator
 
 
 def ort_linear(x, q, bias):

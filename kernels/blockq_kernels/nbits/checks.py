@@ -1,0 +1,38 @@
+"""The parts of the contract that both operators share."""
+
+import torch
+from torch import Tensor
+
+from blockq_kernels.device import OLDEST_CAPABILITY, describe
+from blockq_kernels.format import WIDTHS
+
+
+def check_blocks(bits: int, block_size: int) -> None:
+    if not is_integer(bits) or bits not in WIDTHS:
+        raise ValueError(f"bits must be one of {list(WIDTHS)}, got {bits!r}")
+    if not is_integer(block_size) or block_size < 16 or block_size & (block_size - 1):
+        raise ValueError(f"block_size must be a power of two from 16 up, got {block_size!r}")
+
+
+def check_integer(name: str, value: int, least: int, most: int | None = None) -> None:
+    if not is_integer(value) or value < least or (most is not None and value > most):
+        end = "up" if most is None else f"to {most}"
+        raise ValueError(f"{name} must be an integer from {least} {end}, got {value!r}")
+
+
+def check_are_tensors(required: dict[str, object], optional: dict[str, object]) -> None:
+    for name, value in (required | optional).items():
+        if not isinstance(value, Tensor) and (value is not None or name in required):
+            raise ValueError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+
+
+def check_gpu(name: str, device: torch.device) -> None:
+    major, minor = describe(device.index).capability
+    if (major, minor) < OLDEST_CAPABILITY:
+        raise ValueError(
+            f"{name} must be on the CPU or an SM80 (Ampere) or newer GPU, got SM{major}{minor}"
+        )
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
