@@ -17,13 +17,15 @@ from cuda.bindings import driver, nvrtc
 
 from blockq_kernels.device import describe
 
+Constants = tuple[tuple[str, int], ...]
+
 
 @dataclass(frozen=True)
 class Variant:
     """The kernel `name` of `cuda/<name>.cu`, specialized by compile-time constants."""
 
     name: str
-    constants: tuple[tuple[str, int], ...]
+    constants: Constants
     threads: int
     shared_bytes: int = 0
 

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from blockq_kernels.experts import Activation, PackedExperts
 from blockq_kernels.format import Fields, QuantizedMatrix, check_type, row_chunks
 from blockq_kernels.layout import STRIP_ROWS, PackedMatrix, read_rows
 
@@ -40,6 +42,50 @@ def embedding(ids: Tensor, table: PackedMatrix) -> Tensor:
     touched = PackedMatrix(table.data[strips], replace(layout, rows=height))
     weights = _weights(read_rows(touched, slice(0, height)), layout.columns)
     return torch.where(found[..., None], weights[strip_of_id * STRIP_ROWS + rows % STRIP_ROWS], 0)
+
+
+def moe(
+    x: Tensor, ids: Tensor, weights: Tensor, experts: PackedExperts, expert_map: Tensor | None
+) -> Tensor:
+    """In float32, rounded to the type of `x` after the activation and at the end."""
+    layout, y = experts.layout, torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    places = range(len(experts.up)) if expert_map is None else expert_map.tolist()
+    for id in ids.unique().tolist():
+        if not (0 <= id < len(places) and 0 <= places[id] < len(experts.up)):
+            continue
+        expert = places[id]
+        up_bias, down_bias = (
+            None if bias is None else bias[expert] for bias in (experts.up_bias, experts.down_bias)
+        )
+        tokens, slots = (ids == id).nonzero(as_tuple=True)
+        weight = weights[tokens, slots, None].float()
+        inputs = x[tokens].float() * (weight if layout.weigh_input else 1)
+        sums = linear(inputs, PackedMatrix(experts.up[expert], layout.up), up_bias)
+        hidden = activate(sums, layout.activation).to(x.dtype).float()
+        outputs = linear(hidden, PackedMatrix(experts.down[expert], layout.down), down_bias)
+        y.index_add_(0, tokens, outputs * (1 if layout.weigh_input else weight))
+    return y.to(x.dtype)
+
+
+def activate(sums: Tensor, activation: Activation) -> Tensor:
+    limit = torch.inf if activation.limit is None else activation.limit
+    gate = sums[..., ::2] if activation.gated else sums
+    if activation.function != "limited_silu":
+        gate = gate.clamp(max=limit)
+    match activation.function:
+        case "silu":
+            gate = gate * (activation.alpha * gate).sigmoid()
+        case "limited_silu":
+            gate = (gate * (activation.alpha * gate).sigmoid()).clamp(max=limit)
+        case "gelu":
+            gate = F.gelu(gate)
+        case "gelu_tanh":
+            gate = F.gelu(gate, approximate="tanh")
+        case "squared_relu":
+            gate = gate.relu().square()
+    if not activation.gated:
+        return gate
+    return gate * (sums[..., 1::2].clamp(-limit, limit) + activation.beta)
 
 
 def _weights(fields: Fields, columns: int) -> Tensor:

@@ -29,7 +29,7 @@ _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each bloc
 
 @dataclass(frozen=True)
 class Tiling:
-    """How `cuda/matmul.cu` shares out one thread block's part of the product."""
+    """How `cuda/product.cuh` shares out one thread block's part of the product."""
 
     tokens: int  # that a block multiplies
     warp_strips: int  # strips that one warp multiplies by all those tokens

@@ -10,7 +10,9 @@ import torch
 
 from blockq_kernels import jit
 from blockq_kernels.device import require_supported
+from blockq_kernels.experts import FUNCTIONS, Activation, ExpertsLayout
 from blockq_kernels.layout import Layout
+from blockq_kernels.ops.expert_plan import expert_variants
 from blockq_kernels.ops.plan import gather_variant, matmul_variant
 from blockq_kernels.tiles import choose_tilings
 from matrices import CARDS, FORMATS
@@ -25,6 +27,13 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BLOCKQ_CACHE_DIR", str(tmp_path))
 
 
+def experts_layout(turn):
+    bits, dtype, symmetric, block_size = FORMATS[turn * 11]
+    activation = Activation(FUNCTIONS[turn % len(FUNCTIONS)], gated=turn != 4)
+    up = Layout(200 * (1 + activation.gated), 1100, bits, block_size, symmetric, dtype)
+    return ExpertsLayout(up, replace(up, rows=1100, columns=200), activation, top_k=turn + 1)
+
+
 @pytest.mark.parametrize(("turn", "target"), list(enumerate(CARDS)))
 def test_every_kernel_compiles_and_fits(turn, target):
     """The formats are dealt out in turn, so each card gets each width in each type."""
@@ -34,6 +43,7 @@ def test_every_kernel_compiles_and_fits(turn, target):
         layout = Layout(*shape, bits, block_size, symmetric, dtype)
         tilings = choose_tilings(layout, CARDS[target]).values()
         variants |= {gather_variant(layout), *(matmul_variant(layout, t) for t in tilings)}
+    variants |= set(expert_variants(experts_layout(turn), 128, CARDS[target]).values())
     assert max(variant.shared_bytes for variant in variants) <= CARDS[target].shared_bytes
     assert {f"{v.name}.cu" for v in variants} == {n for n in jit._sources() if n.endswith(".cu")}
     with ThreadPoolExecutor() as pool:

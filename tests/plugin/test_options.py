@@ -37,6 +37,27 @@ def test_formats_reach_their_layers(load, llama):
 
 
 @pytest.mark.parametrize(
+    ("options", "attention", "down", "table"),
+    [
+        ({"bits": 8}, 8, 8, 8),
+        ({"bits": 2}, 2, 2, 4),
+        ({"embedding_bits": 8}, 4, 4, 8),
+        ({"bits": 2, "embedding_bits": 2, "overrides": {"*.down_proj": {"bits": 8}}}, 2, 8, 2),
+    ],
+)
+def test_widths_reach_their_layers(load, llama, options, attention, down, table):
+    model, stored = load(llama, options), read_tensors(llama)
+    assert float_matrices(model) == []
+    for name, bits in {
+        "model.layers.0.self_attn.o_proj": attention,
+        "model.layers.1.mlp.down_proj": down,
+        "model.embed_tokens": table,
+    }.items():
+        expected = rounded(stored[f"{name}.weight"], bits=bits)
+        assert torch.equal(held_weight(model.get_submodule(name))[: len(expected)], expected)
+
+
+@pytest.mark.parametrize(
     "options", [{"embedding_bits": 16}, {"skip": ["lm_head", "model.embed_tokens"]}]
 )
 def test_tied_table_left_in_float_is_still_one(load, llama, options):

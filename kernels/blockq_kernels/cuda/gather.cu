@@ -37,9 +37,8 @@ extern "C" __global__ void __launch_bounds__(kBlockRows * 32)
   wait_for_predecessor();
   if (out_row >= count) return;
 
-  // Volatile, or the compiler may take `ids` for constant and load it ahead of the wait.
-  i64 row = id_bytes == 8   ? static_cast<const volatile i64*>(ids)[out_row]
-            : id_bytes == 4 ? static_cast<const volatile int*>(ids)[out_row]
+  i64 row = id_bytes == 8   ? load_fresh(static_cast<const i64*>(ids) + out_row)
+            : id_bytes == 4 ? load_fresh(static_cast<const int*>(ids) + out_row)
                             : out_row;
   if (row < 0) row += rows;
   const bool found = 0 <= row && row < rows;

@@ -139,6 +139,13 @@ __device__ inline void wait_for_copies() {
 
 // ---- Synchronization ----
 
+// A load of what an earlier kernel wrote. A plain load may be taken for a constant's, and then be
+// moved ahead of `wait_for_predecessor`.
+template <typename T>
+__device__ inline T load_fresh(const T* address) {
+  return *static_cast<const volatile T*>(address);
+}
+
 __device__ inline void sync_barrier(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

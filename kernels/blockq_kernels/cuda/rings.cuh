@@ -90,19 +90,29 @@ struct ActivationRing {
   static constexpr int kRowStride = ceil_div(kColumns, 8) * 8;
   static constexpr int kTokenBytes = kTileColumns * 2;
   static constexpr int kStageBytes = kRingTokens * kTokenBytes;
+  static constexpr int kPassTokens = kRingThreads / 8;
+  static constexpr int kPasses = ceil_div(kRingTokens, kPassTokens);
 
-  const u16* source;  // what this thread copies at step 0
-  u32 target;         // and its place in stage 0
-  u32 matrix_row;     // the row that this lane names to `ldmatrix`
+  const u16* source;     // what this thread copies first
+  i64 further[kPasses];  // and from there to its other tokens: constants, if rows are in order
+  u32 target;            // the first one's place in stage 0
+  u32 matrix_row;        // the row that this lane names to `ldmatrix`
   int tokens_left, columns_left;
 
   // `ring` must be a multiple of 128, so that XOR can move within a token.
-  __device__ ActivationRing(u32 ring, const u16* x, int tokens, u32 first_tile) {
+  // `row_of` gives a token's row in x, and may be asked about absent ones.
+  template <typename RowOf>
+  __device__ ActivationRing(u32 ring, const u16* x, int tokens, RowOf row_of, u32 first_tile) {
     const u32 lane = threadIdx.x % 32, token = threadIdx.x % kRingThreads / 8, chunk = lane % 8;
     const int column = first_tile * kTileColumns + chunk * 8;
-    source = pin(x + i64(token) * kRowStride + column);
+    const i64 row = row_of(token);
+    source = pin(x + row * kRowStride + column);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      further[pass] = pass ? (row_of(i64(token) + pass * kPassTokens) - row) * kRowStride : 0;
+    }
     target = pin(ring + place(token, chunk));
-    matrix_row = pin(ring + place(lane % 8, lane / 8));
+    matrix_row = pin(ring + place(lane % 8 % kRingTokens, lane / 8));
     tokens_left = tokens - token;
     columns_left = kRowStride - column;
   }
@@ -116,10 +126,11 @@ struct ActivationRing {
     const i64 column = i64(step) * kStride * kTileColumns;
     const bool exists = kRowStride % kTileColumns == 0 || column < columns_left;
 #pragma unroll
-    for (int token = 0; token < kRingTokens; token += kRingThreads / 8) {
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = pass * kPassTokens;
       if (token >= tokens_left) continue;
       copy_async_or_zero((target ^ token % 8 * 16) + token * kTokenBytes + stage * kStageBytes,
-                         source + i64(token) * kRowStride + column, exists);
+                         source + further[pass] + column, exists);
     }
   }
 

@@ -46,7 +46,7 @@ def _on_gpu(
     bias = None if bias is None else bias.contiguous()
     for most_tokens, tiling, kernel in plan.matmuls:
         if tokens <= most_tokens:
-            x, bias_at = _in_aligned_rows(x), 0 if bias is None else bias.data_ptr()
+            x, bias_at = in_aligned_rows(x), 0 if bias is None else bias.data_ptr()
             addresses = (data.data_ptr(), x.data_ptr(), bias_at, y.data_ptr())
             kernel.launch(tiling.blocks(rows, tokens), *addresses, tokens, rows)
             return y
@@ -54,7 +54,7 @@ def _on_gpu(
     return y
 
 
-def _in_aligned_rows(x: Tensor) -> Tensor:
+def in_aligned_rows(x: Tensor) -> Tensor:
     """The kernel copies activations 16 bytes at a time."""
     if x.shape[-1] % 8:
         x = F.pad(x, (0, -x.shape[-1] % 8))

@@ -22,20 +22,30 @@ class Plan:
 
 @cache
 def plan_for(layout: Layout, index: int) -> Plan:
-    gpu = describe(index)
-    require_supported(gpu.capability, layout.dtype)
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("call `pack` on this GPU before capturing a graph: it loads the kernels")
-    buckets, tilings = zip(*choose_tilings(layout, gpu).items(), strict=True)
+    buckets, tilings = zip(*choose_tilings(layout, describe(index)).items(), strict=True)
     variants = [gather_variant(layout), *(matmul_variant(layout, tiling) for tiling in tilings)]
-    gather, *matmuls = jit.load(variants, index)
+    gather, *matmuls = load_kernels(variants, layout.dtype, index)
     # cuBLAS makes its handle on first use, which it cannot do under capture.
     square = torch.zeros(16, 16, dtype=layout.dtype, device=torch.device("cuda", index))
     torch.mm(square, square)
     return Plan(gather, tuple(zip(buckets, tilings, matmuls, strict=True)))
 
 
+def load_kernels(variants: list[jit.Variant], dtype: torch.dtype, index: int) -> list[jit.Kernel]:
+    require_supported(describe(index).capability, dtype)
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("call `pack` on this GPU before capturing a graph: it loads the kernels")
+    return jit.load(variants, index)
+
+
 def matmul_variant(layout: Layout, tiling: Tiling) -> jit.Variant:
+    return product_variant("matmul", layout, tiling)
+
+
+def product_variant(
+    name: str, layout: Layout, tiling: Tiling, more: jit.Constants = ()
+) -> jit.Variant:
+    """A kernel that is built on `cuda/product.cuh`."""
     shared_bytes = tiling.shared_bytes(layout)
     constants = (
         *_layout_constants(layout),
@@ -47,7 +57,7 @@ def matmul_variant(layout: Layout, tiling: Tiling) -> jit.Variant:
         ("kNamed", 0),
         ("kSharedBytes", shared_bytes),
     )
-    return jit.Variant("matmul", constants, tiling.warps * 32, shared_bytes)
+    return jit.Variant(name, constants + more, tiling.warps * 32, shared_bytes)
 
 
 def gather_variant(layout: Layout) -> jit.Variant:
@@ -55,7 +65,7 @@ def gather_variant(layout: Layout) -> jit.Variant:
     return jit.Variant("gather", (*_layout_constants(layout), *block), GATHER_ROWS * 32)
 
 
-def _layout_constants(layout: Layout) -> tuple[tuple[str, int], ...]:
+def _layout_constants(layout: Layout) -> jit.Constants:
     """The row count is left to run time, so that matrices of one width share kernels."""
     return (
         ("kColumns", layout.columns),

@@ -1,0 +1,53 @@
+"""Launch configurations for a layer of experts, by pure functions. Tuned on an H100."""
+
+import math
+from dataclasses import replace
+
+from blockq_kernels.device import Gpu
+from blockq_kernels.layout import Layout
+from blockq_kernels.tiles import Tiling
+
+GROUP_SIZES = (8, 16, 32, 64)
+_MOST_DIRECT_TOKENS = 4
+_MOST_TEAMS = 16
+
+
+def runs_direct(tokens: int, top_k: int, experts: int) -> bool:
+    """Sorting costs two launches, which pays once routes often share an expert."""
+    seldom_shared = tokens <= _MOST_DIRECT_TOKENS and tokens * top_k * 4 <= experts
+    return top_k <= _MOST_TEAMS and (tokens == 1 or seldom_shared)
+
+
+def group_size(routes: int, experts: int) -> int:
+    """Room for a busier expert than most, since a second group reads the weights again."""
+    mean = routes / experts
+    busy = mean + 2 * math.sqrt(mean)
+    return next((size for size in GROUP_SIZES if busy <= size), GROUP_SIZES[-1])
+
+
+def most_groups(routes: int, experts: int, size: int) -> int:
+    """However the routes fall, no more groups than this are needed."""
+    return min(routes, (routes + experts * (size - 1)) // size)
+
+
+def direct_up_tiling(layout: Layout, gpu: Gpu) -> Tiling:
+    return _fit(Tiling(1, 1, 1, 4, 4), layout, gpu)
+
+
+def direct_down_tiling(layout: Layout, top_k: int, gpu: Gpu) -> Tiling:
+    """Every route gets the same number of teams."""
+    split = min(_MOST_TEAMS // top_k, layout.tiles)
+    return _fit(Tiling(1, 1, 1, top_k * split, 6), layout, gpu)
+
+
+def grouped_tiling(layout: Layout, size: int, gpu: Gpu) -> Tiling:
+    # Two teams halve the rows of a block, but a short K leaves each too few tiles.
+    teams = 2 if size <= 16 and layout.tiles >= 16 else 1
+    warp_strips = math.gcd(2, layout.shape[0])
+    return _fit(Tiling(size, warp_strips, 4 // teams, teams, 4 if size <= 16 else 3), layout, gpu)
+
+
+def _fit(tiling: Tiling, layout: Layout, gpu: Gpu) -> Tiling:
+    while tiling.shared_bytes(layout) > gpu.shared_bytes:
+        tiling = replace(tiling, stages=tiling.stages - 1)
+    return tiling
