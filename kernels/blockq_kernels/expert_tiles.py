@@ -31,20 +31,24 @@ def most_groups(routes: int, experts: int, size: int) -> int:
 
 
 def direct_up_tiling(layout: Layout, gpu: Gpu) -> Tiling:
-    return _fit(Tiling(1, 1, 1, 4, 4), layout, gpu)
+    teams, stages = (4, 6) if layout.tiles < 64 else (8, 4)
+    return _fit(Tiling(1, _warp_strips(layout), 1, teams, stages), layout, gpu)
 
 
 def direct_down_tiling(layout: Layout, top_k: int, gpu: Gpu) -> Tiling:
     """Every route gets the same number of teams."""
     split = min(_MOST_TEAMS // top_k, layout.tiles)
-    return _fit(Tiling(1, 1, 1, top_k * split, 6), layout, gpu)
+    return _fit(Tiling(1, 1, 1, top_k * split, 4), layout, gpu)
 
 
 def grouped_tiling(layout: Layout, size: int, gpu: Gpu) -> Tiling:
-    # Two teams halve the rows of a block, but a short K leaves each too few tiles.
-    teams = 2 if size <= 16 and layout.tiles >= 16 else 1
-    warp_strips = math.gcd(2, layout.shape[0])
-    return _fit(Tiling(size, warp_strips, 4 // teams, teams, 4 if size <= 16 else 3), layout, gpu)
+    """Four warps. Short blocks spread more evenly; tall ones copy each token less often."""
+    teams = {8: 4, 16: 2, 32: 2, 64: 1}[size]
+    return _fit(Tiling(size, _warp_strips(layout), 4 // teams, teams, 3), layout, gpu)
+
+
+def _warp_strips(layout: Layout) -> int:
+    return math.gcd(2, layout.shape[0])
 
 
 def _fit(tiling: Tiling, layout: Layout, gpu: Gpu) -> Tiling:

@@ -25,6 +25,7 @@ constexpr int kSumsStride = kRows + 4;  // spreads a warp's sums over all 32 ban
 
 static_assert(kTokens < 8 || kTokens % 8 == 0, "mma takes eight tokens");
 static_assert(kStages >= 2, "one stage is read while the others are filled");
+static_assert(kTeamWarps == 1 || kTeams < 16, "a team of several warps needs a barrier of its own");
 static_assert(kThreads % kRows == 0, "a thread finishes the same row for each of its tokens");
 static_assert(kTeamBytes % 128 == 0, "the activation ring is aligned");
 static_assert(kTeamBytes >= kTokens * kSumsStride * 4, "the sums fit");
@@ -76,6 +77,7 @@ struct Product {
   }
 
   // Walk along K with the first 8 * kGroups tokens, refilling the stage that the last step read.
+  // Every team passes as many barriers, with a tile or without, or racecheck reports false hazards.
   template <int kGroups = kTokenGroups>
   __device__ void finish() const {
     float sums[kWarpStrips][kGroups][4] = {};
@@ -130,10 +132,7 @@ struct Product {
     if constexpr (kTeamWarps == 1) {
       __syncwarp();
     } else {
-      if (kNamed)
-        sync_barrier(1 + team(), kTeamThreads);
-      else
-        __syncthreads();
+      sync_barrier(1 + team(), kTeamThreads);
     }
   }
 

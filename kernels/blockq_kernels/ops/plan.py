@@ -54,7 +54,6 @@ def product_variant(
         ("kTeamWarps", tiling.team_warps),
         ("kTeams", tiling.teams),
         ("kStages", tiling.stages),
-        ("kNamed", 0),
         ("kSharedBytes", shared_bytes),
     )
     return jit.Variant(name, constants + more, tiling.warps * 32, shared_bytes)

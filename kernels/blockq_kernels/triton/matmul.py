@@ -81,6 +81,9 @@ def matmul_nbits_kernel(
     """Computes W @ A.T, because only the left operand of Hopper's MMA can stay in registers."""
     tl.static_assert(BLOCK_SIZE % STEP == 0, "a step must lie within one block")
     PER_BYTE: tl.constexpr = 8 // BITS
+    # Triton 3.6 miscompiles a dot over 16 columns of unpacked bytes, so such a step is padded.
+    WIDTH: tl.constexpr = max(STEP, 32)
+    in_step, byte = tl.arange(0, WIDTH), tl.arange(0, WIDTH // PER_BYTE)[None, :]
     token_tiles = tl.cdiv(tokens, TILE_TOKENS)
     first_row = (tl.program_id(0) // token_tiles).to(tl.int64) * TILE_ROWS
     first_token = (tl.program_id(0) % token_tiles).to(tl.int64) * TILE_TOKENS
@@ -89,15 +92,16 @@ def matmul_nbits_kernel(
     has_row, has_token = row < rows, token < tokens
 
     row_start = row * blocks * (BLOCK_SIZE // PER_BYTE)
-    code_bytes = b + row_start[:, None] + tl.arange(0, STEP // PER_BYTE)[None, :]
-    inputs = a + token[None, :] * columns + tl.arange(0, STEP)[:, None]
+    code_bytes = b + row_start[:, None] + byte
+    has_byte = has_row[:, None] & (byte < STEP // PER_BYTE)
+    inputs = a + token[None, :] * columns + in_step[:, None]
     sums = tl.zeros((TILE_ROWS, TILE_TOKENS), tl.float32)
     for turn in range(tl.cdiv(columns, STEP)):
         # The last block is stored whole, and its codes past the last column meet zeros.
-        column = turn * STEP + tl.arange(0, STEP)
-        has_column = column < columns
+        column = turn * STEP + in_step
+        has_column = (column < columns) & (in_step < STEP)
         x = tl.load(inputs + turn * STEP, has_column[:, None] & has_token[None, :], other=0.0)
-        packed = tl.load(code_bytes + turn * (STEP // PER_BYTE), has_row[:, None], other=0)
+        packed = tl.load(code_bytes + turn * (STEP // PER_BYTE), has_byte, other=0)
 
         if g_idx is None:
             # Loaded as vectors: as [TILE_ROWS, 1] tiles they would be read again for each column.
