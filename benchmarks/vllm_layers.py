@@ -1,4 +1,4 @@
-"""vLLM's own linear layers with random weights, built as its engine would build them."""
+"""vLLM's layers with random weights, built as its engine would build them."""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,11 +7,20 @@ from contextlib import contextmanager
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, RoutedExperts
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import materialize_layer
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from blockq_kernels.layout import Layout
+from vllm_blockq.config import BlockqConfig
+from vllm_blockq.layers.experts import BlockqExpertsMethod
+from vllm_blockq.recipe import Format
+
+MixtureShape = tuple[int, int, int, int]  # experts, top k, hidden size, width of an expert
 
 
 @contextmanager
@@ -30,12 +39,7 @@ def random_layer(kernel: str, layout: Layout) -> ReplicatedLinear:
     config = None
     if kernel != "float":
         get_current_vllm_config().kernel_config.linear_backend = kernel
-        weights = {"type": "int", "symmetric": True, "strategy": "group"}
-        weights |= {"num_bits": layout.bits, "group_size": layout.block_size}
-        group = {"targets": ["Linear"], "weights": weights}
-        config = get_quantization_config("compressed-tensors").from_config(
-            {"format": "pack-quantized", "config_groups": {"all": group}}
-        )
+        config = _compressed_tensors(layout.bits, layout.block_size)
     layer = ReplicatedLinear(
         layout.columns, layout.rows, bias=False, quant_config=config, prefix="mlp.up_proj"
     )
@@ -49,3 +53,56 @@ def random_layer(kernel: str, layout: Layout) -> ReplicatedLinear:
             raise RuntimeError(f"vLLM was asked for {kernel} and chose {chosen}")
     layer.quant_method.process_weights_after_loading(layer)
     return layer
+
+
+def random_mixture(kernel: str, shape: MixtureShape, format: Format) -> MoERunner:
+    """A layer of experts with its routing, on "blockq", one of vLLM's kernels, or "float"."""
+    engine, config = get_current_vllm_config(), None
+    engine.compilation_config.custom_ops = ["all"]  # nothing here is compiled
+    if kernel == "blockq":
+        config = _LoneExperts(format)
+    elif kernel != "float":
+        engine.kernel_config.moe_backend = kernel
+        config = _compressed_tensors(format.bits, format.block_size)
+    number = len(engine.compilation_config.static_forward_context)  # names must be unique
+    layer = FusedMoEFactory(
+        *shape, quant_config=config, prefix=f"model.layers.{number}.mlp.experts"
+    )
+    experts = layer.routed_experts
+    if kernel == "blockq":
+        materialize_layer(experts, get_layerwise_info(experts))
+    elif kernel != "float":
+        chosen = experts.quant_method.wna16_backend.name
+        if kernel != chosen.lower():
+            raise RuntimeError(f"vLLM was asked for {kernel} and chose {chosen}")
+    _randomize(experts)
+    experts.quant_method.process_weights_after_loading(experts)
+    return layer
+
+
+class _LoneExperts(BlockqConfig):
+    """blockq for a layer that has no model around it."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self.formats = format, format
+
+    def get_quant_method(self, layer: RoutedExperts, prefix: str) -> BlockqExpertsMethod:
+        return BlockqExpertsMethod(layer, self.formats, dummy=True, on_loaded=lambda: None)
+
+
+def _randomize(experts: RoutedExperts) -> None:
+    for name, weight in experts.named_parameters():
+        if "packed" in name:
+            weight.data.view(torch.uint8).random_(0, 256)
+        elif weight.is_floating_point() and "shape" not in name:
+            weight.data.uniform_(0.002 if "scale" in name else -0.02, 0.02)
+
+
+def _compressed_tensors(bits: int, block_size: int) -> QuantizationConfig:
+    weights = {"type": "int", "symmetric": True, "strategy": "group"}
+    weights |= {"num_bits": bits, "group_size": block_size}
+    group = {"targets": ["Linear"], "weights": weights}
+    return get_quantization_config("compressed-tensors").from_config(
+        {"format": "pack-quantized", "config_groups": {"all": group}}
+    )

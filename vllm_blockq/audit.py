@@ -4,7 +4,9 @@ vLLM does not look for missing weights in a quantized model. So each float weigh
 filled with a NaN of our own, and wherever that survives loading, the checkpoint gave nothing.
 """
 
-from typing import NoReturn
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,13 +28,28 @@ def mark_unloaded(weight: Tensor) -> None:
         vars(weight)["blockq_marked"] = True
 
 
+def marking_first(weight_loader: Callable[..., Any]) -> Callable[..., Any]:
+    """For a weight that has no memory to mark until vLLM is about to load it."""
+
+    @wraps(weight_loader)
+    def mark_then_load(param: Tensor, *args: Any, **kwargs: Any) -> Any:
+        mark_unloaded(param)
+        return weight_loader(param, *args, **kwargs)
+
+    return mark_then_load
+
+
 def was_marked(weight: Tensor) -> bool:
     return "blockq_marked" in vars(weight)
 
 
-def require_loaded(name: str, weight: Tensor) -> None:
+def is_finite(weight: Tensor) -> bool:
     # The extremes show any NaN or infinity, with no scratch tensor of the weight's size.
-    if torch.stack(weight.detach().aminmax()).isfinite().all():
+    return bool(torch.stack(weight.detach().aminmax()).isfinite().all())
+
+
+def require_loaded(name: str, weight: Tensor) -> None:
+    if is_finite(weight):
         return
     unloaded = _bits(weight) == _MARK
     if unloaded.any():

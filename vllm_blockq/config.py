@@ -79,9 +79,8 @@ class BlockqConfig(QuantizationConfig):
         if self.recipe.has_patterns:
             self._names = names = CheckpointNames.read(model_name, revision)
             if names.modules:  # a tied head is a module too, though it is not stored
-                self.recipe.check_patterns(
-                    {HEAD, *names.modules}, {HEAD, *names.matrices}, tables={HEAD, EMBEDDING}
-                )
+                matrices = {HEAD, *names.matrices, *names.stacks}
+                self.recipe.check_patterns(names.modules | matrices, matrices, {HEAD, EMBEDDING})
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._names.add_renaming(hf_to_vllm_mapper)
@@ -120,9 +119,4 @@ def _require_supported(model: ModelConfig) -> None:
         raise ValueError(
             f"blockq runs on NVIDIA GPUs and on CPUs, not on {current_platform.device_name}. "
             "Use another quantization method."
-        )
-    if model.is_moe:
-        raise ValueError(
-            f"{model.architecture} is a mixture of experts, and blockq cannot quantize experts, "
-            "which hold most of its weights. Use another quantization method."
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -13,7 +14,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_blockq import audit, table_readers
+from vllm_blockq.layers import expert_audit
 from vllm_blockq.layers.embedding import BlockqTableMethod, install_table, share_if_equal
+from vllm_blockq.layers.experts import BlockqExpertsMethod
 from vllm_blockq.layers.linear import BlockqLinearMethod, FloatLinearMethod
 from vllm_blockq.names import HEAD, CheckpointNames
 from vllm_blockq.recipe import Recipe
@@ -22,7 +25,7 @@ from vllm_blockq.watch import ModelWatch
 
 logger = init_logger("vllm.blockq")  # vLLM prints only the loggers below its own
 
-LAYERS = (LinearBase, VocabParallelEmbedding)
+LAYERS = (LinearBase, RoutedExperts, VocabParallelEmbedding)
 _NAMED_WHEN_BUILT = (BlockqLinearMethod, BlockqTableMethod, FloatLinearMethod)
 _INHERITING_DRAFTS = ("mtp", "dspark")  # vLLM gives them the target's quantization unasked
 
@@ -57,6 +60,7 @@ class ModelLoad:
         self._embedding: str | None = None
         self._matrices: set[str] = set()
         self._tables: set[str] = set()
+        self._has_met_experts = False
         self._watch = ModelWatch()
 
     def method_for(
@@ -64,6 +68,8 @@ class ModelLoad:
     ) -> QuantizeMethodBase | None:
         if isinstance(layer, LinearBase):
             return self._linear_method(layer, prefix, fusions)
+        if isinstance(layer, RoutedExperts):
+            return self._experts_method(layer, prefix)
         return self._table_method(layer, prefix)
 
     def _linear_method(
@@ -75,6 +81,18 @@ class ModelLoad:
         if format := self._recipe.linear_format(parts):
             return BlockqLinearMethod(parts, format, self._dummy, self.finish)
         return FloatLinearMethod(self.finish)
+
+    def _experts_method(self, layer: RoutedExperts, prefix: str) -> BlockqExpertsMethod | None:
+        self._has_met_experts = True
+        projections = expert_audit.projections_of(layer)
+        up, down = self._names.of_experts(prefix, layer.global_num_experts, *projections)
+        self._matrices.update(up, down)
+        self._watch.follow(layer)
+        formats = self._recipe.expert_formats(up, down)
+        if formats is None:
+            return None
+        expert_audit.refuse_unused(layer)
+        return BlockqExpertsMethod(layer, formats, self._dummy, self.finish)
 
     def _table_method(self, layer: VocabParallelEmbedding, prefix: str) -> BlockqTableMethod | None:
         if layer.org_vocab_size != self._vocabulary:
@@ -103,6 +121,8 @@ class ModelLoad:
             return
         self.finished = True
         model = self._watch.stop()
+        if not self._has_met_experts:
+            expert_audit.refuse_any_in(model)
         if self._is_whole_model:
             self._check_patterns(model)
         self._install_tables(model)
@@ -117,6 +137,7 @@ class ModelLoad:
             self._names.of_module(name)
             for name, module in model.named_modules()
             if list(module.parameters(recurse=False))
+            and not isinstance(module, RoutedExperts)
             and not isinstance(getattr(module, "quant_method", None), _NAMED_WHEN_BUILT)
         }
         matrices = self._matrices | self._tables

@@ -8,6 +8,7 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 HEAD = "lm_head"
 EMBEDDING = "model.embed_tokens"
 _HEAD_ENDINGS = (HEAD, "embed_out", "output", "output_layer")
+_DOWN_ENDINGS = (".down_proj", ".w2", ".output_linear")
 
 
 class CheckpointNames:
@@ -20,6 +21,9 @@ class CheckpointNames:
             for tensor, shape in shapes.items()
             if tensor.endswith(".weight") and len(shape) == 2
         }
+        # A tensor that holds one projection of all of a layer's experts counts as a module.
+        self.stacks = {name.removesuffix(".weight") for name, s in shapes.items() if len(s) == 3}
+        self.modules |= self.stacks
         self._stored = {module: module for module in self.modules}
 
     @classmethod
@@ -43,6 +47,24 @@ class CheckpointNames:
             return [self.of_module(prefix)]
         parent, dot, leaf = prefix.rpartition(".")
         return [self.of_module(parent + dot + part) for part in fusions.get(leaf, [leaf])]
+
+    def of_experts(
+        self, prefix: str, count: int, up: Sequence[str], down: Sequence[str]
+    ) -> tuple[list[str], list[str]]:
+        """The modules that make up the first matrices of a layer's experts, and the second."""
+        inside = (f"{prefix}.", f"{prefix.partition('.')[2]}.")
+        modules = {stored for name, stored in self._stored.items() if name.startswith(inside)}
+        # Granite stores its stacks one level up, as input_linear and output_linear.
+        parent = prefix.rpartition(".")[0]
+        modules = modules or {stack for stack in self.stacks if stack.rpartition(".")[0] == parent}
+        leaves = (*_DOWN_ENDINGS, *(f".{name}" for name in down))
+        second = {m for m in modules if m.endswith(leaves)}
+        first = {m for m in modules - second if m in self.matrices or m in self.stacks}
+
+        def unstored(projections: Sequence[str]) -> list[str]:
+            return [f"{prefix}.{expert}.{name}" for expert in range(count) for name in projections]
+
+        return sorted(first) or unstored(up), sorted(second) or unstored(down)
 
     def of_table(self, prefix: str, shape: tuple[int, int], is_head: bool) -> str:
         """Many models give their tables no prefix, so those are recognised by shape."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NoReturn, Self
 
 import torch
 from pydantic import (
@@ -23,7 +23,7 @@ FLOAT_BITS = 16
 NARROWEST_TABLE = 4
 
 # Both are small and sensitive: a router's rounding error changes which experts run.
-_ROUTER = re.compile(r"(^|\.)(gate|shared_expert_gate|router(\.\w+)?)$")
+_ROUTER = re.compile(r"(^|\.)(gate(\.wg)?|\w+_experts?_gate|router(\.\w+)?)$")
 _TOWER = re.compile(
     r"(^|\.)(visual|vit|vpm|mlp1|resampler|connector|\w*(vision|audio|image|projector)\w*)(\.|$)"
 )
@@ -122,6 +122,17 @@ class Recipe(_Options):
             )
         return formats[parts[0]]
 
+    def expert_formats(
+        self, up: Sequence[str], down: Sequence[str]
+    ) -> tuple[Format, Format] | None:
+        """The formats of the first and the second matrices of a layer's experts. None is float."""
+        first, second = self._one_for_all_experts(up), self._one_for_all_experts(down)
+        if first and second:
+            return first, second
+        if first or second:
+            _refuse_split_experts({up[0]: first, down[0]: second})
+        return None
+
     def table_format(self, module: str) -> Format | None:
         """The format of an embedding or a head. None is float."""
         bits = self.embedding_bits or max(self.bits, NARROWEST_TABLE)
@@ -152,6 +163,13 @@ class Recipe(_Options):
         for pattern in self.overrides:
             _require_match("overrides", pattern, quantized, "quantized module")
 
+    def _one_for_all_experts(self, modules: Sequence[str]) -> Format | None:
+        format = self._format(modules[0], self.bits)
+        for module in modules:
+            if (other := self._format(module, self.bits)) != format:
+                _refuse_split_experts({modules[0]: format, module: other})
+        return format
+
     def _format(self, module: str, bits: int) -> Format | None:
         matches = _matching(self.overrides, module)
         if len(matches) > 1:
@@ -176,6 +194,13 @@ def _require_match(option: str, pattern: str, modules: Collection[str], kind: st
             f"The pattern {pattern!r} in the blockq option {option} matches no {kind}. "
             f"Write a glob over whole module names{example}, or remove it."
         )
+
+
+def _refuse_split_experts(formats: dict[str, Format | None]) -> NoReturn:
+    raise ValueError(
+        f"The blockq patterns split a layer of experts: {_describe(formats)}. Skip all of a "
+        "layer's experts or none, and give them one format for gate and up, and one for down."
+    )
 
 
 def _describe(formats: dict[str, Format | None]) -> str:

@@ -2,29 +2,48 @@
 
 from collections import Counter
 
-from torch import nn
+from torch import Tensor, nn
 
+from blockq_kernels.layout import Layout
 from vllm_blockq.layers.embedding import BlockqTableMethod
+from vllm_blockq.layers.experts import BlockqExpertsMethod
 from vllm_blockq.layers.packed import PackedMethod
+from vllm_blockq.recipe import Format
 
 
 def summarize(model: nn.Module) -> str:
     layers = [m for m in model.modules() if isinstance(vars(m).get("quant_method"), PackedMethod)]
     methods = {layer.weight: vars(layer)["quant_method"] for layer in layers}
-    before = after = tables = floats = 0
-    for weight in model.parameters():
-        after += weight.nbytes
-        if method := methods.get(weight):
-            before += method.layout.rows * method.layout.columns * method.layout.dtype.itemsize
-            tables += isinstance(method, BlockqTableMethod)
-        else:
-            before += weight.nbytes
-            floats += weight.ndim > 1
-    formats = Counter(method.format for method in methods.values())
+    tables = sum(isinstance(method, BlockqTableMethod) for method in methods.values())
+    formats: Counter[Format] = Counter(method.format for method in methods.values())
+    float_bytes: dict[Tensor, int] = {w: _float_bytes(m.layout) for w, m in methods.items()}
+
+    experts = 0
+    for layer in model.modules():
+        if isinstance(method := vars(layer).get("quant_method"), BlockqExpertsMethod):
+            held = method.experts(layer)
+            experts += (count := len(held.up))
+            formats[method.up_format] += count
+            formats[method.down_format] += count
+            float_bytes[held.up] = count * _float_bytes(held.layout.up)
+            float_bytes[held.down] = count * _float_bytes(held.layout.down)
+
+    after = sum(weight.nbytes for weight in model.parameters())
+    before = sum(float_bytes.get(weight, weight.nbytes) for weight in model.parameters())
+    floats = sum(
+        weight.ndim > 1 and weight not in float_bytes and not name.endswith("bias")
+        for name, weight in model.named_parameters()
+    )
     return (
         f"blockq: weights take {after / 1e6:.1f} MB, down from {before / 1e6:.1f} MB. "
-        f"Quantized linear layers: {len(methods) - tables}, tables: {tables}"
+        f"Quantized linear layers: {len(methods) - tables}, "
+        + (f"experts: {experts}, " if experts else "")
+        + f"tables: {tables}"
         + (" (embedding and head tied)" if len(methods) < len(layers) else "")
         + "".join(f"; {count} at {format}" for format, count in formats.most_common())
         + f". Matrices left in float: {floats}."
     )
+
+
+def _float_bytes(layout: Layout) -> int:
+    return layout.rows * layout.columns * layout.dtype.itemsize

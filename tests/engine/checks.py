@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from plugin.checkpoints import is_router
 from plugin.inspection import rounded
 
 ROOT = Path(__file__).parents[2]
@@ -39,8 +40,8 @@ def assert_matches_transformers(path, dtype, sequences, logprobs, **format):
     """
     model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
     unquantized = _logprobs(model, sequences)
-    for weight in model.parameters():
-        if weight.ndim == 2:
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not is_router(name):
             weight.copy_(rounded(weight, **format))
     narrow = _logprobs(model, sequences)
     truth = _logprobs(model.float(), sequences)

@@ -1,6 +1,5 @@
 """Engines made by `LLM`. Each test starts one."""
 
-import json
 import math
 import re
 
@@ -14,37 +13,8 @@ from engine.checks import (
     divergence_from_float,
     run_python,
 )
+from engine.offline import generate, random_prompts
 from plugin.checkpoints import REAL_MODEL, VOCABULARY, save_llama_1b_config, save_tiny
-
-# A CPU engine is traced like a GPU's, but spared the minutes that generating code would take.
-TRACED = {"mode": 2, "backend": "eager"}
-CAPTURED = {"cudagraph_capture_sizes": [1, 4, 32]}
-
-
-def generate(folder, prompts, tokens, top=0, **arguments):
-    engine = {
-        "model": str(folder),
-        "quantization": "blockq",
-        "skip_tokenizer_init": True,
-        "max_model_len": 256,
-        "max_num_seqs": 4,
-        "max_logprobs": top,
-        "max_num_batched_tokens": 256,
-        "kv_cache_memory_bytes": 1 << 28,
-        "gpu_memory_utilization": 0.05,
-        "compilation_config": CAPTURED if torch.cuda.is_available() else TRACED,
-    }
-    job, result = folder / "job", folder / "result"
-    request = {"prompts": prompts, "tokens": tokens, "top": top}
-    job.write_text(json.dumps({"engine": engine | arguments, **request}))
-    log = run_python(ROOT / "tests/engine/generate.py", job, result)
-    assert_compiled_and_captured_on_a_gpu(log)
-    return json.loads(result.read_text()) | {"log": log}
-
-
-def random_prompts():
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randint(VOCABULARY, (n,), generator=generator).tolist() for n in (3, 20, 150)]
 
 
 def test_example():

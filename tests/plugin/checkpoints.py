@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 REAL_MODEL = os.environ.get("BLOCKQ_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 VOCABULARY = 301  # not a whole number of strips, so vLLM pads it
+EXPERTS = 6
 
 _TINY = {
     "vocab_size": VOCABULARY,
@@ -20,16 +21,26 @@ _TINY = {
     "pad_token_id": 0,
 }
 _GATED = {"intermediate_size": 208, "num_key_value_heads": 1, "head_dim": 64}
+_ROUTED = _GATED | {"num_experts_per_tok": 2}
 _FAMILIES = {
     "gemma2": _GATED | {"attn_logit_softcapping": None, "query_pre_attn_scalar": 64},
     "gpt2": {"activation_function": "gelu"},
+    "granitemoe": _ROUTED | {"num_local_experts": EXPERTS, "attention_multiplier": 0.125},
+    "mixtral": _ROUTED | {"num_local_experts": EXPERTS},
     "opt": {"ffn_dim": 208, "word_embed_proj_dim": 128},
     "phi": {"intermediate_size": 208, "hidden_act": "gelu"},
-    "qwen3_moe": _GATED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "qwen2_moe": _ROUTED
+    | {"num_experts": EXPERTS, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96},
+    "qwen3_moe": _ROUTED | {"num_experts": EXPERTS, "moe_intermediate_size": 96},
 }
 
 
 def save_tiny(folder, family="llama", tied=True, **settings):
+    tiny_model(family, tied, **settings).save_pretrained(folder)
+    return folder
+
+
+def tiny_model(family, tied=True, **settings):
     config = AutoConfig.for_model(
         family, **_TINY | _FAMILIES.get(family, _GATED) | settings, tie_word_embeddings=tied
     )
@@ -38,8 +49,11 @@ def save_tiny(folder, family="llama", tied=True, **settings):
     for name, weight in model.named_parameters():
         is_gain = weight.ndim == 1 and name.endswith("weight")
         weight.data.normal_(mean=float(is_gain), std=0.08, generator=generator)
-    model.save_pretrained(folder)
-    return folder
+    return model
+
+
+def is_router(name):
+    return name.endswith((".gate.weight", ".router.weight"))
 
 
 def save_llama_1b_config(folder):
@@ -54,6 +68,27 @@ def save_llama_1b_config(folder):
         num_attention_heads=32,
         num_key_value_heads=8,
         tie_word_embeddings=True,
+        dtype="bfloat16",
+    ).save_pretrained(folder)
+    return folder
+
+
+def save_qwen3_30b_config(folder):
+    """The shape of Qwen3-30B-A3B, for dummy weights."""
+    AutoConfig.for_model(
+        "qwen3_moe",
+        architectures=["Qwen3MoeForCausalLM"],
+        vocab_size=151936,
+        hidden_size=2048,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        tie_word_embeddings=False,
         dtype="bfloat16",
     ).save_pretrained(folder)
     return folder

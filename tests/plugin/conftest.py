@@ -1,6 +1,7 @@
 """Loading models as a vLLM worker does, but in this process and with no engine."""
 
 import logging
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -38,14 +39,24 @@ def configure():
 
 
 @pytest.fixture(scope="session")
-def load(configure, tmp_path_factory):
-    def load(model, options=None, **arguments):
+def as_worker(configure, tmp_path_factory):
+    @contextmanager
+    def as_worker(model, options=None, **arguments):
         config = configure(model, options, **arguments)
         with set_current_vllm_config(config):
             if not model_parallel_is_initialized():
                 store = tmp_path_factory.mktemp("group") / "store"
                 init_distributed_environment(1, 0, f"file://{store}", 0, backend="gloo")
                 initialize_model_parallel()
+            yield config
+
+    return as_worker
+
+
+@pytest.fixture(scope="session")
+def load(as_worker):
+    def load(model, options=None, **arguments):
+        with as_worker(model, options, **arguments) as config:
             return get_model(vllm_config=config)
 
     return load

@@ -2,18 +2,29 @@
 
 import torch
 
-from blockq_kernels import dequantize, quantize, unpack
+from blockq_kernels import PackedMatrix, dequantize, quantize, unpack
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def rounded(weight, **format):
     """What a float weight should come to."""
-    return dequantize(quantize(weight.to(DEVICE), **format))
+    return dequantize(quantize(weight.to(DEVICE).flatten(0, -2), **format)).view(weight.shape)
 
 
 def held_weight(layer):
     return dequantize(unpack(layer.quant_method.matrix(layer)))
+
+
+def held_experts(layer):
+    """The gate and up matrices of each expert as a checkpoint fuses them, and the down matrices."""
+    experts = layer.quant_method.experts(layer)
+    up, down = (
+        torch.stack([dequantize(unpack(PackedMatrix(data, layout))) for data in stack])
+        for stack, layout in ((experts.up, experts.layout.up), (experts.down, experts.layout.down))
+    )
+    gated = experts.layout.activation.gated
+    return torch.cat([up[:, ::2], up[:, 1::2]], dim=1) if gated else up, down
 
 
 def packed_layers(model):

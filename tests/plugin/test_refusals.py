@@ -80,11 +80,6 @@ def test_table_of_the_wrong_shape(load, tmp_path):
         load(tmp_path)
 
 
-def test_mixture_of_experts(load, tmp_path):
-    with pytest.raises(ValueError, match="Qwen3MoeForCausalLM is a mixture of experts"):
-        load(save_tiny(tmp_path, "qwen3_moe"))
-
-
 @pytest.mark.parametrize(
     ("capability", "dtype", "message"),
     [((7, 5), "float16", "this one is SM75. Use"), ((9, 0), "float32", "--dtype bfloat16")],

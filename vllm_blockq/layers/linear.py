@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import wraps
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,11 +38,6 @@ class BlockqLinearMethod(PackedMethod):
         *,
         weight_loader: Callable[..., None],
     ) -> None:
-        @wraps(weight_loader)
-        def mark_then_load(param: Tensor, *args: Any, **kwargs: Any) -> None:
-            audit.mark_unloaded(param)
-            weight_loader(param, *args, **kwargs)
-
         shape = sum(output_partition_sizes), input_size_per_partition
         self.layout = self.format.layout(*shape, params_dtype)
         self.part_rows = list(output_partition_sizes)
@@ -52,7 +45,7 @@ class BlockqLinearMethod(PackedMethod):
             data=torch.empty(shape, dtype=params_dtype, device="meta"),
             input_dim=1,
             output_dim=0,
-            weight_loader=mark_then_load,
+            weight_loader=audit.marking_first(weight_loader),
         )
         initialize_online_processing(layer)
 

@@ -1,0 +1,72 @@
+"""Which of vLLM's layers of experts the kernels can run, and with what activation."""
+
+from dataclasses import replace
+from typing import NoReturn
+
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
+
+from blockq_kernels.experts import Activation
+
+# vLLM's name, to what it computes by default and the `swiglu_*` settings that change that.
+_ACTIVATIONS: dict[str, tuple[Activation, tuple[str, ...]]] = {
+    "silu": (Activation("silu"), ("limit",)),
+    "swigluoai_uninterleave": (Activation("silu"), ("limit", "alpha", "beta")),
+    "swiglustep": (Activation("limited_silu", limit=7.0), ("limit",)),
+    "gelu": (Activation("gelu"), ()),
+    "gelu_tanh": (Activation("gelu_tanh"), ()),
+    "silu_no_mul": (Activation("silu", gated=False), ()),
+    "gelu_no_mul": (Activation("gelu", gated=False), ()),
+    "gelu_tanh_no_mul": (Activation("gelu_tanh", gated=False), ()),
+    "relu2_no_mul": (Activation("squared_relu", gated=False), ()),
+}
+# Other subclasses, such as gpt-oss's, load or run their weights in ways of their own.
+_LAYER_TYPES = ("RoutedExperts", "TransformersRoutedExperts")
+
+
+def activation_of(layer: RoutedExperts) -> Activation:
+    name = layer.moe_config.activation.value
+    if name not in _ACTIVATIONS:
+        _refuse(layer, f"the activation {name}")
+    activation, adjustable = _ACTIVATIONS[name]
+    for setting in ("limit", "alpha", "beta"):
+        value = getattr(layer.moe_config, f"swiglu_{setting}")
+        if value is None or value == getattr(activation, setting):
+            continue
+        if setting not in adjustable:
+            _refuse(layer, f"the activation {name} with swiglu_{setting} = {value}")
+        activation = replace(activation, **{setting: float(value)})  # type: ignore[arg-type]
+    return activation
+
+
+def require_supported(layer: RoutedExperts) -> None:
+    config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    if type(layer).__name__ not in _LAYER_TYPES:
+        _refuse(layer, f"the layout of {type(layer).__name__}")
+    if _is_padded(config):
+        _refuse(layer, "experts that the model pads")
+    if layer.expert_map_manager.num_fused_shared_experts:
+        _refuse(layer, "shared experts that are fused with the routed ones")
+    if config.is_lora_enabled:
+        _refuse(layer, "experts under LoRA", "Leave out --enable-lora")
+    if parallel.enable_eplb:
+        _refuse(layer, "experts under EPLB", "Leave out --enable-eplb")
+    if parallel.use_all2all_kernels and parallel.pcp_size > 1:
+        advice = "Leave out --enable-expert-parallel"
+        _refuse(layer, "expert parallelism with prefill context parallelism", advice)
+    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
+        advice = "Pass --all2all-backend allgather_reducescatter"
+        _refuse(layer, f"the all-to-all backend {parallel.all2all_backend}", advice)
+
+
+def _is_padded(config: FusedMoEConfig) -> bool:
+    widths = (None, config.intermediate_size_per_partition)
+    return config.intermediate_size_per_partition_unpadded not in widths
+
+
+def _refuse(
+    layer: RoutedExperts, feature: str, advice: str = "Use another quantization method"
+) -> NoReturn:
+    raise ValueError(
+        f"blockq cannot run {feature}, in {layer.layer_name}. {advice}, or leave the experts in "
+        "float with the blockq option skip."
+    )
