@@ -1,9 +1,7 @@
 """Launch configurations for a layer of experts, by pure functions. Tuned on an H100."""
 
 import math
-from dataclasses import replace
 
-from blockq_kernels.device import Gpu
 from blockq_kernels.layout import Layout
 from blockq_kernels.tiles import Tiling
 
@@ -30,28 +28,22 @@ def most_groups(routes: int, experts: int, size: int) -> int:
     return min(routes, (routes + experts * (size - 1)) // size)
 
 
-def direct_up_tiling(layout: Layout, gpu: Gpu) -> Tiling:
+def direct_up_tiling(layout: Layout) -> Tiling:
     teams, stages = (4, 6) if layout.tiles < 64 else (8, 4)
-    return _fit(Tiling(1, _warp_strips(layout), 1, teams, stages), layout, gpu)
+    return Tiling(1, _warp_strips(layout), 1, teams, stages)
 
 
-def direct_down_tiling(layout: Layout, top_k: int, gpu: Gpu) -> Tiling:
+def direct_down_tiling(layout: Layout, top_k: int) -> Tiling:
     """Every route gets the same number of teams."""
     split = min(_MOST_TEAMS // top_k, layout.tiles)
-    return _fit(Tiling(1, 1, 1, top_k * split, 4), layout, gpu)
+    return Tiling(1, 1, 1, top_k * split, 4)
 
 
-def grouped_tiling(layout: Layout, size: int, gpu: Gpu) -> Tiling:
+def grouped_tiling(layout: Layout, size: int) -> Tiling:
     """Four warps. Short blocks spread more evenly; tall ones copy each token less often."""
     teams = {8: 4, 16: 2, 32: 2, 64: 1}[size]
-    return _fit(Tiling(size, _warp_strips(layout), 4 // teams, teams, 3), layout, gpu)
+    return Tiling(size, _warp_strips(layout), 4 // teams, teams, 3)
 
 
 def _warp_strips(layout: Layout) -> int:
     return math.gcd(2, layout.shape[0])
-
-
-def _fit(tiling: Tiling, layout: Layout, gpu: Gpu) -> Tiling:
-    while tiling.shared_bytes(layout) > gpu.shared_bytes:
-        tiling = replace(tiling, stages=tiling.stages - 1)
-    return tiling

@@ -43,7 +43,7 @@ def test_every_kernel_compiles_and_fits(turn, target):
         layout = Layout(*shape, bits, block_size, symmetric, dtype)
         tilings = choose_tilings(layout, CARDS[target]).values()
         variants |= {gather_variant(layout), *(matmul_variant(layout, t) for t in tilings)}
-    variants |= set(expert_variants(experts_layout(turn), 128, CARDS[target]).values())
+    variants |= set(expert_variants(experts_layout(turn), 128).values())
     assert max(variant.shared_bytes for variant in variants) <= CARDS[target].shared_bytes
     assert {f"{v.name}.cu" for v in variants} == {n for n in jit._sources() if n.endswith(".cu")}
     with ThreadPoolExecutor() as pool:

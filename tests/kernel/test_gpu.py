@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blockq_kernels import PackedMatrix, dequantize, device, embedding, jit, linear, pack
+from blockq_kernels import PackedMatrix, dequantize, embedding, jit, linear, pack
 from blockq_kernels.format import WIDTHS
-from blockq_kernels.ops import plan, prepare
+from blockq_kernels.ops import prepare
 from matrices import (
     HALF_TYPES,
     TOKENS,
@@ -39,16 +39,9 @@ def test_the_tilings_of_real_layers(rows, columns, bits, symmetric):
     ("rows", "columns", "dtype"),
     [*((203, 1111, dtype) for dtype in HALF_TYPES), (20000, 2048, torch.bfloat16)],
 )
-def test_the_sm80_code_within_a_small_cards_shared_memory(monkeypatch, bits, dtype, rows, columns):
-    card = replace(device.describe(0), capability=(8, 0), shared_bytes=99 << 10)
-    monkeypatch.setattr(jit, "describe", lambda index: card)
-    monkeypatch.setattr(plan, "describe", lambda index: card)
-    monkeypatch.setattr(jit, "_loaded", {})
-    plan.plan_for.cache_clear()
-    try:
-        check_both_operators(random_matrix(rows, columns, bits, dtype=dtype, device="cuda"))
-    finally:
-        plan.plan_for.cache_clear()
+@pytest.mark.usefixtures("as_small_sm80")
+def test_the_sm80_code_within_a_small_cards_shared_memory(bits, dtype, rows, columns):
+    check_both_operators(random_matrix(rows, columns, bits, dtype=dtype, device="cuda"))
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 64, 400])

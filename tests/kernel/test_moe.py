@@ -116,7 +116,7 @@ def test_activations(device, activation, formula):
 
 
 @on_each_device
-@pytest.mark.parametrize(("count", "top_k"), [(1, 1), (5, 3), (70, 10), (40, 22)])
+@pytest.mark.parametrize(("count", "top_k"), [(1, 1), (5, 3), (70, 10), (20, 16), (40, 22)])
 def test_any_count_of_experts_and_routes(device, count, top_k):
     check(random_experts(count, top_k, 128, 56, device), (1, 3, 30))
 
@@ -137,6 +137,7 @@ def test_padding_strays_and_experts_of_other_devices_add_nothing(device, tokens)
         known = padded.where(padded != stray, -1)
         assert_is_mixture(moe(x, padded, nan, experts), x, known, weights, experts)
     assert not moe(x, torch.full_like(ids, -1), weights, experts).any()
+    assert not moe(x, ids, weights, experts, expert_map=ids.new_empty(0)).any()
 
     expert_map = torch.full((32,), -1, dtype=torch.int32, device=device)
     expert_map[::2] = torch.arange(16).flip(0)
@@ -176,6 +177,17 @@ def test_bad_arguments_are_refused_by_name():
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("as_small_sm80")
+def test_the_sm80_code():
+    check(random_experts(16, 2, 203, 77, "cuda", bias=True))
+
+
+@pytest.mark.gpu
+def test_a_hidden_size_that_takes_the_wider_split():
+    check(random_experts(16, 2, 4100, 40, "cuda"), (1, 9))
 
 
 @pytest.mark.gpu

@@ -148,6 +148,17 @@ def test_one_traced_graph_serves_every_token_count(device):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("tokens", [3, 400])
+def test_the_callers_autocast_and_autograd_change_nothing(device, tokens):
+    weight = pack(random_matrix(40, 96, dtype=torch.float16, device=device))
+    x = randn(tokens, 96, dtype=torch.float16, device=device)
+    bias, expected = x[0, :40].clone().requires_grad_(), linear(x, weight, x[0, :40])
+    with torch.autocast(device, dtype=torch.bfloat16):
+        y = linear(x.requires_grad_(), weight, bias)
+    assert torch.equal(y, expected)
+    assert not y.requires_grad
+
+
 def test_bad_arguments_are_refused_by_name(device):
     weight = pack(random_matrix(40, 96, device=device))
     x = torch.ones(2, 96, dtype=torch.bfloat16, device=device)
@@ -157,8 +168,8 @@ def test_bad_arguments_are_refused_by_name(device):
         (lambda: linear(x.to("meta"), weight), f"x must be on {device}"),
         (lambda: linear(x, weight, x[0]), r"bias must have shape \[40\]"),
         (lambda: linear(x, weight, x[0, :40].float()), "bias must be torch.bfloat16"),
-        (lambda: linear(x, unpack(weight)), "weight must be a PackedMatrix, got a QuantizedMatrix"),
-        (lambda: embedding([1], weight), "ids must be a Tensor, got a list"),
+        (lambda: linear(x, unpack(weight)), "weight must be a PackedMatrix, got QuantizedMatrix"),
+        (lambda: embedding([1], weight), "ids must be a Tensor, got list"),
         (lambda: pack(x), "matrix must be a QuantizedMatrix"),
         (lambda: embedding(x, weight), "ids must be torch.int32 or torch.int64"),
     ):

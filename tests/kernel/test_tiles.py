@@ -2,6 +2,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from blockq_kernels.expert_tiles import (
+    GROUP_SIZES,
+    direct_down_tiling,
+    direct_up_tiling,
+    grouped_tiling,
+)
 from blockq_kernels.format import BLOCK_SIZES, WIDTHS
 from blockq_kernels.layout import Layout
 from blockq_kernels.tiles import TOKEN_BUCKETS, choose_tiling, choose_tilings
@@ -36,3 +42,11 @@ def test_a_narrow_layer_still_fills_the_card():
 def test_the_token_counts_of_the_tests_reach_every_bucket_and_beyond():
     reached = {next((most for most in TOKEN_BUCKETS if n <= most), None) for n in TOKENS}
     assert reached == {*TOKEN_BUCKETS, None}
+
+
+@given(layouts, st.integers(1, 16))
+def test_every_tiling_of_experts_fits_every_card(layout, top_k):
+    tilings = [direct_up_tiling(layout), direct_down_tiling(layout, top_k)]
+    for tiling in tilings + [grouped_tiling(layout, size) for size in GROUP_SIZES]:
+        assert tiling.shared_bytes(layout) <= min(gpu.shared_bytes for gpu in CARDS.values())
+        assert layout.shape[0] % tiling.warp_strips == 0

@@ -1,5 +1,6 @@
 """Values that other kernels get wrong, and the corners of the contract."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -186,3 +187,16 @@ def test_odd_memory_layouts(device, layout):
     for groups in (False, True):
         case = on(device, matmul_case(3, 16, 96, dtype=torch.float16, groups=groups))
         assert_is_matmul(matmul_nbits(**map_tensors(case, layout)), case)
+
+
+@pytest.mark.parametrize("shape", [(8, 0, 16), (0, 3, 16), (0, 0, 0)])
+def test_an_empty_b_gives_the_bias(device, shape):
+    case = matmul_case(2, 8, 70, 4, 32) | {"b": torch.empty(shape, dtype=torch.uint8)}
+    case["bias"] = torch.arange(8.0)
+    assert torch.equal(matmul_nbits(**on(device, case)).cpu(), case["bias"].expand(2, 8))
+
+
+def test_float_zero_points_of_another_type_and_numpy_sizes(device):
+    case = matmul_case(2, 8, 70, 4, 32, torch.float16, "float")
+    case["zero_points"] = case["zero_points"].float() + 1e-4
+    assert_is_matmul(matmul_nbits(**on(device, case | {"K": np.int64(70)})), case)

@@ -1,4 +1,4 @@
-"""The Triton kernels with no GPU: interpreted, and compiled for every generation.
+"""The Triton kernels interpreted, compiled for every generation, and run as SM80 code.
 
 Triton fixes its mode and its target once in a process, so each test starts its own.
 """
@@ -50,3 +50,8 @@ def test_kernels_compile_and_fit(card):
         if name.startswith(("decode", "prefill")):
             assert re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", kernel["ptx"]), name
             assert "cp.async" in kernel["ptx"], f"{name}: loads are not pipelined"
+
+
+@pytest.mark.gpu
+def test_the_sm80_code_is_right():
+    assert " passed" in python(HERE / "as_sm80.py", "-k", "odd", HERE / "test_gpu.py")

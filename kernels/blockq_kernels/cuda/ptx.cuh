@@ -150,9 +150,9 @@ __device__ inline void sync_barrier(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// From SM90 a kernel starts while its predecessor still runs. Before this call it may read only
-// weights, and write nothing. Its own successor is released after the wait, so that no kernel
-// ever overlaps any but its neighbours.
+// From SM90 a kernel starts while its predecessor still runs. Before this call it may write
+// nothing, and read only what was complete before its predecessor began: weights, and after one of
+// our kernels all that came earlier, because each releases its successor only after its own wait.
 __device__ inline void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

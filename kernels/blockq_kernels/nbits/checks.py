@@ -1,10 +1,12 @@
 """The parts of the contract that both operators share."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
 from blockq_kernels.device import OLDEST_CAPABILITY, describe
-from blockq_kernels.format import WIDTHS
+from blockq_kernels.format import WIDTHS, check_type
 
 
 def check_blocks(bits: int, block_size: int) -> None:
@@ -12,6 +14,7 @@ def check_blocks(bits: int, block_size: int) -> None:
         raise ValueError(f"bits must be one of {list(WIDTHS)}, got {bits!r}")
     if not is_integer(block_size) or block_size < 16 or block_size & (block_size - 1):
         raise ValueError(f"block_size must be a power of two from 16 up, got {block_size!r}")
+    check_integer("block_size", block_size, 16, 1 << 30)
 
 
 def check_integer(name: str, value: int, least: int, most: int | None = None) -> None:
@@ -22,8 +25,8 @@ def check_integer(name: str, value: int, least: int, most: int | None = None) ->
 
 def check_are_tensors(required: dict[str, object], optional: dict[str, object]) -> None:
     for name, value in (required | optional).items():
-        if not isinstance(value, Tensor) and (value is not None or name in required):
-            raise ValueError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+        if value is not None or name in required:
+            check_type(name, value, Tensor)
 
 
 def check_gpu(name: str, device: torch.device) -> None:
@@ -35,4 +38,4 @@ def check_gpu(name: str, device: torch.device) -> None:
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+    return isinstance(value, Integral | torch.SymInt) and not isinstance(value, bool)

@@ -40,14 +40,15 @@ def matmul_nbits(
     check_integer("accuracy_level", accuracy_level, 0, 4)
 
     blocks, device = ceil_div(K, block_size), b.device
-    check_tensor("b", b, (N, blocks, block_size * bits // 8), (torch.uint8,), device)
+    codes_shape, no_weights = (N, blocks, block_size * bits // 8), b.dim() == 3 and b.numel() == 0
+    check_tensor("b", b, None if no_weights else codes_shape, (torch.uint8,), device)
     check_tensor("scales", scales, None, FLOAT_TYPES, device)
     _check_either_shape("scales", scales, (N, blocks), (N * blocks,))
     check_tensor("a", a, None, (scales.dtype,), device)
     if a.dim() == 0 or a.shape[-1] != K:
         raise ValueError(f"a must have shape [..., {K}], got {list(a.shape)}")
     if zero_points is not None:
-        check_tensor("zero_points", zero_points, None, (torch.uint8, scales.dtype), device)
+        check_tensor("zero_points", zero_points, None, (torch.uint8, *FLOAT_TYPES), device)
         width = blocks if zero_points.is_floating_point() else ceil_div(blocks * bits, 8)
         _check_either_shape("zero_points", zero_points, (N, width), (N * width,))
     if g_idx is not None:
@@ -55,6 +56,8 @@ def matmul_nbits(
         _check_either_shape("g_idx", g_idx, (K,), (blocks * block_size,))
     if bias is not None:
         check_tensor("bias", bias, (N,), (scales.dtype,), device)
+    if no_weights:  # ONNX Runtime answers with the bias alone
+        b = b.new_empty(N, 0, codes_shape[2])
     return torch.ops.blockq.matmul_nbits.default(
         a, b, scales, zero_points, g_idx, bias, bits, block_size
     )
@@ -92,11 +95,11 @@ def _run(
     block_size: int,
 ) -> Tensor:
     (rows, blocks, _), columns = b.shape, a.shape[-1]
-    if g_idx is not None:
+    if g_idx is not None and blocks:
         _check_group_range(g_idx, blocks)
         g_idx = g_idx[:columns]
     out = _new_output(a, b)
-    if columns == 0 or out.numel() == 0:
+    if blocks == 0 or out.numel() == 0:
         return out.zero_() if bias is None else out.copy_(bias)
     inputs = (a.reshape(-1, columns), b, scales, zero_points, g_idx, bias)
     dense = (None if tensor is None else tensor.contiguous() for tensor in inputs)

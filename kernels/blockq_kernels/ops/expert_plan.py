@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from blockq_kernels import expert_tiles, jit
-from blockq_kernels.device import Gpu, describe
+from blockq_kernels.device import describe
 from blockq_kernels.experts import FUNCTIONS, ExpertsLayout
 from blockq_kernels.ops.plan import load_kernels, product_variant
 from blockq_kernels.tiles import Tiling
@@ -29,14 +29,14 @@ class ExpertsPlan:
 @cache
 def experts_plan_for(layout: ExpertsLayout, experts: int, index: int) -> ExpertsPlan:
     gpu = describe(index)
-    variants = expert_variants(layout, experts, gpu)
+    variants = expert_variants(layout, experts)
     if variants["moe_sort", 8].shared_bytes > gpu.shared_bytes:
         raise ValueError(f"this GPU can sort {gpu.shared_bytes // 12 - 1} experts, not {experts}")
     kernels = load_kernels(list(variants.values()), layout.up.dtype, index)
-    return ExpertsPlan(dict(zip(variants, kernels, strict=True)), _tilings(layout, gpu))
+    return ExpertsPlan(dict(zip(variants, kernels, strict=True)), _tilings(layout))
 
 
-def expert_variants(layout: ExpertsLayout, experts: int, gpu: Gpu) -> dict[Step, jit.Variant]:
+def expert_variants(layout: ExpertsLayout, experts: int) -> dict[Step, jit.Variant]:
     activation = layout.activation
     top_k, dtype = ("kTopK", layout.top_k), ("kBfloat16", layout.up.dtype == torch.bfloat16)
     up_constants = (
@@ -54,7 +54,7 @@ def expert_variants(layout: ExpertsLayout, experts: int, gpu: Gpu) -> dict[Step,
     }
     variants = {
         (name, size): product_variant(name, matrices[name][0], tiling, matrices[name][1])
-        for (name, size), tiling in _tilings(layout, gpu).items()
+        for (name, size), tiling in _tilings(layout).items()
     }
     summing = (
         dtype,
@@ -71,14 +71,14 @@ def expert_variants(layout: ExpertsLayout, experts: int, gpu: Gpu) -> dict[Step,
     return variants
 
 
-def _tilings(layout: ExpertsLayout, gpu: Gpu) -> dict[Step, Tiling]:
+def _tilings(layout: ExpertsLayout) -> dict[Step, Tiling]:
     tilings = {}
     if expert_tiles.runs_direct(1, layout.top_k, 1):
-        tilings["moe_up", 1] = expert_tiles.direct_up_tiling(layout.up, gpu)
-        tilings["moe_down_sum", 1] = expert_tiles.direct_down_tiling(layout.down, layout.top_k, gpu)
+        tilings["moe_up", 1] = expert_tiles.direct_up_tiling(layout.up)
+        tilings["moe_down_sum", 1] = expert_tiles.direct_down_tiling(layout.down, layout.top_k)
     for size in expert_tiles.GROUP_SIZES:
-        tilings["moe_up", size] = expert_tiles.grouped_tiling(layout.up, size, gpu)
-        tilings["moe_down", size] = expert_tiles.grouped_tiling(layout.down, size, gpu)
+        tilings["moe_up", size] = expert_tiles.grouped_tiling(layout.up, size)
+        tilings["moe_down", size] = expert_tiles.grouped_tiling(layout.down, size)
     return tilings
 
 

@@ -85,7 +85,7 @@ def _moe(
         weigh_input,
     )
     experts = PackedExperts(up, down, up_bias, down_bias, layout)
-    if len(x) == 0 or len(up) == 0:
+    if len(x) == 0 or len(up) == 0 or (expert_map is not None and len(expert_map) == 0):
         return x.new_zeros(x.shape)
     return (_on_gpu if x.is_cuda else reference.moe)(x, ids, weights, experts, expert_map)
 

@@ -23,6 +23,7 @@ _SHORT_SUMS = (
 _settings_lock = threading.Lock()  # PyTorch's settings belong to the whole process
 
 
+@torch.no_grad()
 def linear_through_scratch(
     y: Tensor, plan: Plan, x: Tensor, data: Tensor, bias: Tensor | None
 ) -> None:

@@ -1,0 +1,23 @@
+from dataclasses import replace
+
+import pytest
+
+from blockq_kernels import device, jit
+from blockq_kernels.ops import expert_plan, plan
+
+
+@pytest.fixture
+def as_small_sm80(monkeypatch):
+    """This card runs SM80 code, from PTX, within the least shared memory that we support."""
+
+    def forget_plans():
+        plan.plan_for.cache_clear()
+        expert_plan.experts_plan_for.cache_clear()
+
+    card = replace(device.describe(0), capability=(8, 0), shared_bytes=99 << 10)
+    for module in (jit, plan, expert_plan):
+        monkeypatch.setattr(module, "describe", lambda index: card)
+    monkeypatch.setattr(jit, "_loaded", {})
+    forget_plans()
+    yield
+    forget_plans()
