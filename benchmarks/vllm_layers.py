@@ -60,7 +60,8 @@ def random_mixture(kernel: str, shape: MixtureShape, format: Format) -> MoERunne
     engine, config = get_current_vllm_config(), None
     engine.compilation_config.custom_ops = ["all"]  # nothing here is compiled
     if kernel == "blockq":
-        config = _LoneExperts(format)
+        config = _LoneExperts()
+        config.format = format
     elif kernel != "float":
         engine.kernel_config.moe_backend = kernel
         config = _compressed_tensors(format.bits, format.block_size)
@@ -83,12 +84,11 @@ def random_mixture(kernel: str, shape: MixtureShape, format: Format) -> MoERunne
 class _LoneExperts(BlockqConfig):
     """blockq for a layer that has no model around it."""
 
-    def __init__(self, format: Format) -> None:
-        super().__init__()
-        self.formats = format, format
+    format: Format
 
     def get_quant_method(self, layer: RoutedExperts, prefix: str) -> BlockqExpertsMethod:
-        return BlockqExpertsMethod(layer, self.formats, dummy=True, on_loaded=lambda: None)
+        formats = self.format, self.format
+        return BlockqExpertsMethod(layer, formats, dummy=True, on_loaded=lambda: None)
 
 
 def _randomize(experts: RoutedExperts) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from torch import Tensor, nn
+from torch import nn
 
 from blockq_kernels.layout import Layout
 from vllm_blockq.layers.embedding import BlockqTableMethod
@@ -16,7 +16,7 @@ def summarize(model: nn.Module) -> str:
     methods = {layer.weight: vars(layer)["quant_method"] for layer in layers}
     tables = sum(isinstance(method, BlockqTableMethod) for method in methods.values())
     formats: Counter[Format] = Counter(method.format for method in methods.values())
-    float_bytes: dict[Tensor, int] = {w: _float_bytes(m.layout) for w, m in methods.items()}
+    float_bytes = {weight: _float_bytes(method.layout) for weight, method in methods.items()}
 
     experts = 0
     for layer in model.modules():

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from vllm import EngineArgs
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import (
     init_distributed_environment,
     initialize_model_parallel,
@@ -43,11 +43,13 @@ def as_worker(configure, tmp_path_factory):
     @contextmanager
     def as_worker(model, options=None, **arguments):
         config = configure(model, options, **arguments)
-        with set_current_vllm_config(config):
-            if not model_parallel_is_initialized():
-                store = tmp_path_factory.mktemp("group") / "store"
+        if not model_parallel_is_initialized():
+            store = tmp_path_factory.mktemp("group") / "store"
+            # Under a dense model's config, vLLM would make no group for later experts.
+            with set_current_vllm_config(VllmConfig()):
                 init_distributed_environment(1, 0, f"file://{store}", 0, backend="gloo")
                 initialize_model_parallel()
+        with set_current_vllm_config(config):
             yield config
 
     return as_worker

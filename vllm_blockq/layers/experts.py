@@ -83,8 +83,8 @@ class BlockqExpertsMethod(FusedMoEMethodBase):
         prepare_experts(self.experts(layer))
 
     def experts(self, layer: RoutedExperts) -> PackedExperts:
-        biases = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
-        return PackedExperts(layer.w13_weight, layer.w2_weight, *biases, self.layout)
+        up_bias, down_bias = (layer.w13_bias, layer.w2_bias) if self.moe.has_bias else (None, None)
+        return PackedExperts(layer.w13_weight, layer.w2_weight, up_bias, down_bias, self.layout)
 
     def apply(
         self,
