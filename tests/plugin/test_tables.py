@@ -40,10 +40,17 @@ def assert_one_table(model):
         pytest.param("opt", "auto", id="no config"),
         pytest.param("gemma2", "auto", id="no config and no head"),
         pytest.param("gpt2", "auto", id="position table"),
+        pytest.param("gpt_neox", "auto", id="other names"),
     ],
 )
 def test_lookup_and_logits_read_the_same_storage(load, tmp_path, family, implementation):
     assert_one_table(load(save_tiny(tmp_path, family), model_impl=implementation))
+
+
+def test_untied_tables_are_found_without_a_config_or_a_prefix(load, tmp_path):
+    model = load(save_tiny(tmp_path, "gpt_neox", tied=False))
+    assert len({table.weight.data_ptr() for table in tables_of(model)}) == 2
+    assert float_matrices(model) == []
 
 
 def test_tie_by_assigning_the_weight(load, tmp_path, monkeypatch):
