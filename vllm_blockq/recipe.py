@@ -23,7 +23,7 @@ FLOAT_BITS = 16
 NARROWEST_TABLE = 4
 
 # Both are small and sensitive: a router's rounding error changes which experts run.
-_ROUTER = re.compile(r"(^|\.)(gate(\.wg)?|\w+_experts?_gate|router(\.\w+)?)$")
+_ROUTER = re.compile(r"(^|\.)(gate(\.wg)?|\w+_experts?_gate|(\w+_)?router(\.\w+)?)$")
 _TOWER = re.compile(
     r"(^|\.)(visual|vit|vpm|mlp1|resampler|connector|\w*(vision|audio|image|projector)\w*)(\.|$)"
 )

@@ -16,6 +16,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from matrices import randn
 from plugin.checkpoints import save_tiny
 from plugin.inspection import DEVICE, rounded
+from vllm_blockq.layers.expert_audit import refuse_any_in
 
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 6, 2, 128, 72, 19
 PREFIX = "model.layers.0.mlp.experts"
@@ -162,16 +163,46 @@ def test_missing_bias(build):
         loaded(build(has_bias=True), tensors)
 
 
-def test_rank_holds_and_runs_only_its_own_experts(build, pretend):
-    pretend(use_ep=True, ep_size=2, ep_rank=1)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_rank_holds_and_runs_only_its_own_experts(build, pretend, rank):
+    pretend(use_ep=True, ep_size=2, ep_rank=rank)
     tensors = checkpoint(bias=True)
     experts = loaded(build(has_bias=True), tensors).routed_experts
     assert len(experts.w13_weight) == EXPERTS // 2
     x, logits = inputs()
     weights, ids = top_k(x, logits, TOP_K, False)
     ids[-3:] = -1  # vLLM's mark for the rows that pad a batch
-    own_ids = ids.where(ids >= EXPERTS // 2, -1)
+    own_ids = ids.where(ids // (EXPERTS // 2) == rank, -1)
     assert_close(experts.forward_modular(x, weights, ids), expected(tensors, x, own_ids, weights))
+
+
+def test_an_expert_stored_twice_is_refused(build):
+    tensors = list(checkpoint().items())
+    with pytest.raises(ValueError, match=r"stores a second .* of expert 0"):
+        list(build().load_weights([*tensors, tensors[0]]))
+
+
+def test_a_fused_tensor_with_too_many_experts_is_refused(build):
+    stack = torch.ones(EXPERTS + 1, HIDDEN, WIDTH, dtype=torch.float16)
+    with pytest.raises(ValueError, match=f"down_proj for {EXPERTS + 1} experts"):
+        loaded(build(), {"down_proj": stack})
+
+
+def test_the_routed_scaling_factor_reaches_the_output(build):
+    tensors, (x, logits) = checkpoint(), inputs()
+    weights, ids = top_k(x, logits, TOP_K, False)
+    layer = loaded(build(routed_scaling_factor=2.5, apply_routed_scale_to_output=True), tensors)
+    assert_close(layer(x, logits), 2.5 * expected(tensors, x, ids, weights))
+
+
+def test_a_models_own_stack_of_experts_is_refused():
+    class HomeMadeMoE(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ws = torch.nn.Parameter(torch.ones(EXPERTS, WIDTH, HIDDEN))
+
+    with pytest.raises(ValueError, match=r"cannot quantize mlp\.ws"):
+        refuse_any_in(torch.nn.ModuleDict({"mlp": HomeMadeMoE()}))
 
 
 @pytest.mark.parametrize(
@@ -180,6 +211,7 @@ def test_rank_holds_and_runs_only_its_own_experts(build, pretend):
         ({"activation": "situ", "activation_situ_beta": 1.0}, {}, "the activation situ"),
         ({"activation": "swigluoai"}, {}, "the activation swigluoai"),
         ({"activation": "gelu", "swiglu_limit": 7.0}, {}, "the activation gelu with swiglu_limit"),
+        ({}, {"use_ep": True, "pcp_size": 2}, "expert parallelism with prefill context"),
         ({}, {"enable_eplb": True}, "experts under EPLB"),
         (
             {},

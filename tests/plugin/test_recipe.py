@@ -93,3 +93,7 @@ def test_routers_and_towers_stay_in_float(module, expected):
 def test_useless_or_overlapping_patterns_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Recipe.parse(options).check_patterns(MODULES, MATRICES)
+
+
+def test_a_router_with_a_longer_name_stays_in_float():
+    assert Recipe().linear_format(["model.layers.0.self_attn.v_router"]) is None

@@ -1,6 +1,7 @@
 """Finding the tensors of experts that are missing, not finite, or stored and never used."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NoReturn
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -30,13 +31,12 @@ def refuse_unused(layer: RoutedExperts) -> None:
 
         def each_checked() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in tensors:
+                if tensor.ndim == 3 and len(tensor) > layer.global_num_experts:
+                    _refuse_extra(f"{layer.layer_name}.{name} for {len(tensor)} experts")
                 count = len(loaded)
                 yield name, tensor
                 if len(loaded) == count and not _is_of_another_rank(layer, name):
-                    raise ValueError(
-                        f"The checkpoint stores {layer.layer_name}.{name}, and the model has no "
-                        "place for it. Check that config.json matches the weights."
-                    )
+                    _refuse_extra(f"{layer.layer_name}.{name}")
 
         for parameter in load_weights(each_checked()):
             loaded.append(parameter)
@@ -45,14 +45,41 @@ def refuse_unused(layer: RoutedExperts) -> None:
     layer.load_weights = load_all
 
 
+def loader_once_packed(layer: RoutedExperts) -> Callable[..., bool]:
+    """vLLM goes on offering other ranks' experts after the last of this rank's has arrived."""
+    local_place = layer.expert_map_manager.map_global_to_local
+
+    def decline(
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        if local_place(expert_id) >= 0:
+            _refuse_extra(f"a second {weight_name} of expert {expert_id}")
+        return False
+
+    return decline
+
+
 def refuse_any_in(model: nn.Module) -> None:
     """Experts that vLLM never offered us would stay in float, and they are most of a model."""
     for name, weight in model.named_parameters():
-        if weight.ndim == 3 and "experts" in name.split("."):
+        owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
+        if weight.ndim == 3 and ("experts" in name.split(".") or owner.endswith("MoE")):
             raise ValueError(
                 f"blockq cannot quantize {name}, as the model builds its experts outside vLLM's "
                 "quantization interface. Use another quantization method."
             )
+
+
+def _refuse_extra(tensor: str) -> NoReturn:
+    raise ValueError(
+        f"The checkpoint stores {tensor}, and the model has no place for it. Check that "
+        "config.json matches the weights."
+    )
 
 
 def _require_every_expert(layer: RoutedExperts, names: list[str], stack: Tensor) -> None:

@@ -80,6 +80,9 @@ class BlockqExpertsMethod(FusedMoEMethodBase):
         _hold(layer, "w2_weight", _packed(layer.w2_weight, 1, self.down_format))
         if self.moe.has_bias:
             _hold(layer, "w13_bias", _interleaved(layer.w13_bias, up_parts))
+        for parameter in layer.parameters(recurse=False):
+            if not hasattr(parameter, "weight_loader"):
+                parameter.weight_loader = expert_audit.loader_once_packed(layer)
         prepare_experts(self.experts(layer))
 
     def experts(self, layer: RoutedExperts) -> PackedExperts:
