@@ -191,7 +191,11 @@ def test_a_fused_tensor_with_too_many_experts_is_refused(build):
 def test_the_routed_scaling_factor_reaches_the_output(build):
     tensors, (x, logits) = checkpoint(), inputs()
     weights, ids = top_k(x, logits, TOP_K, False)
-    layer = loaded(build(routed_scaling_factor=2.5, apply_routed_scale_to_output=True), tensors)
+    if hasattr(factory, "RoutedScaleMode"):
+        on_output = {"routed_scale_mode": factory.RoutedScaleMode.OUTPUT}
+    else:  # vLLM 0.32
+        on_output = {"apply_routed_scale_to_output": True}
+    layer = loaded(build(routed_scaling_factor=2.5, **on_output), tensors)
     assert_close(layer(x, logits), 2.5 * expected(tensors, x, ids, weights))
 
 
