@@ -69,6 +69,7 @@ def test_order_never_matters():
     [
         ("model.layers.3.mlp.gate", None),
         ("model.layers.3.block_sparse_moe.router.layer", None),
+        ("model.layers.0.self_attn.v_router", None),
         ("model.visual.blocks.0.attn.qkv", None),
         ("vision_tower.encoder.layers.0.mlp.fc1", None),
         ("multi_modal_projector.linear_1", None),
@@ -93,7 +94,3 @@ def test_routers_and_towers_stay_in_float(module, expected):
 def test_useless_or_overlapping_patterns_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Recipe.parse(options).check_patterns(MODULES, MATRICES)
-
-
-def test_a_router_with_a_longer_name_stays_in_float():
-    assert Recipe().linear_format(["model.layers.0.self_attn.v_router"]) is None
