@@ -1,6 +1,7 @@
 """Launch configurations for a layer of experts, by pure functions. Tuned on an H100."""
 
 import math
+from dataclasses import replace
 
 from blockq_kernels import wgmma_tiles
 from blockq_kernels.device import Gpu
@@ -48,10 +49,15 @@ def grouped_tiling(layout: Layout, size: int, gpu: Gpu, gathers: bool) -> Tiling
     if gpu.has_wgmma and size > 32:
         # Gathering tokens is slower than a bulk copy, so taller blocks share the cost.
         return wgmma_tiles.fitted(size, 2, 8 if gathers and size > 64 else 4, layout, gpu)
-    # Four warps. Short blocks spread more evenly; tall ones copy each token less often. Left
-    # alone, the largest groups take just too many registers for three to share a multiprocessor.
+    # Four warps. Short blocks spread more evenly; tall ones copy each token less often.
     teams = {8: 4, 16: 2, 32: 2, 64: 1}[size]
-    return Tiling(size, _warp_strips(layout), 4 // teams, teams, 3, resident=3 if gathers else 1)
+    tiling = Tiling(size, _warp_strips(layout), 4 // teams, teams, 3)
+    # Left alone, the smallest groups take just too many registers for eight to share a
+    # multiprocessor once they have zero points, and the largest for three.
+    has_memory_for_eight = tiling.shared_bytes(layout) <= gpu.shared_bytes_for(8)
+    if size == 8 and not layout.symmetric and has_memory_for_eight:
+        return replace(tiling, resident=8)
+    return replace(tiling, resident=3 if gathers else 1)
 
 
 def _warp_strips(layout: Layout) -> int:
