@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from vllm_blockq.checkpoints.convert.companions import copy_companions
+from vllm_blockq.checkpoints.convert.companions import copy_companions, has_tokenizer
 from vllm_blockq.checkpoints.folder import CONFIG, Folder, read_json
 
 GENAI_CONFIG = "genai_config.json"
@@ -72,7 +72,7 @@ class Base(_Weightless):
 
 def copy_settings(export: Export, base: Base, target: Path) -> None:
     """The export's tokenizer, or else the base's, and the tokens that end an answer."""
-    copy_companions(export if any(export.path.glob("tokenizer*")) else base, target)
+    copy_companions(export if has_tokenizer(export.path) else base, target)
     if (target / GENERATION_CONFIG).exists():
         return
     if (file := base.fetch([GENERATION_CONFIG]) / GENERATION_CONFIG).is_file():
