@@ -7,10 +7,24 @@ from vllm.config import OffloadConfig, VllmConfig
 _RELOAD_MODE = "VLLM_RELOAD_MODE"
 # The others write a trainer's floats straight into the layers' memory.
 _TRANSFERS_THROUGH_LOADERS = ("nccl", "ipc")
+# These restore a finished model's tensors, so no layer would get to quantize its own.
+_RESTORING_LOAD_FORMATS = (
+    "ipc_cache",
+    "modelexpress",
+    "runai_streamer_sharded",
+    "sharded_state",
+    "tensorizer",
+)
 
 
 def require_supported_settings(engine: VllmConfig, is_stored: bool) -> None:
     _refuse_offload(engine.offload_config)
+    if (load_format := engine.load_config.load_format) in _RESTORING_LOAD_FORMATS:
+        raise ValueError(
+            f"blockq packs weights as they load, which --load-format {load_format} would skip. "
+            "Serve the original checkpoint without that flag; to start sooner, store it with "
+            "`blockq quantize`."
+        )
     if os.environ.get(_RELOAD_MODE) == "direct":
         raise ValueError(
             f"blockq quantizes weights as they reload, which {_RELOAD_MODE}=direct would skip. "

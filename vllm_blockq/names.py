@@ -42,6 +42,8 @@ class CheckpointNames:
     def read(cls, model: str, revision: str | None) -> Self:
         """Read the safetensors headers, and no weight."""
         tensors = get_safetensors_params_metadata(model, revision=revision)
+        if "tok_embeddings.weight" in tensors and not any("embed_tokens" in t for t in tensors):
+            return cls({})  # Mistral's own format, which a model renames without telling us how
         return cls({name: tensor["shape"] for name, tensor in tensors.items() if "shape" in tensor})
 
     @classmethod

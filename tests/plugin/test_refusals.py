@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from plugin.checkpoints import read_tensors, save_tiny, store, write_tensors
 from vllm_blockq import config as plugin_config
@@ -78,6 +79,15 @@ def test_table_of_the_wrong_shape(load, tmp_path):
     write_tensors(tmp_path, stored)
     with pytest.raises(ValueError, match=r"embed_tokens\.weight has the shape \(300, 128\)"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+@pytest.mark.parametrize("module", [f"{LAYER}.mlp.down_proj", f"{LAYER}.self_attn.k_proj"])
+def test_weight_that_a_stray_file_holds_again(load, tmp_path, implementation, module):
+    stored = read_tensors(save_tiny(tmp_path))
+    save_file({f"{module}.weight": stored[f"{module}.weight"]}, tmp_path / "stray.safetensors")
+    with pytest.raises(ValueError, match=f"stores a second weight for .*{module}"):
+        load(tmp_path, model_impl=implementation)
 
 
 @pytest.mark.parametrize(

@@ -127,8 +127,8 @@ def test_option_that_contradicts(configure, dense, option, value):
 
 
 def test_other_load_format(load, dense):
-    with pytest.raises(ValueError, match="not with --load-format sharded_state"):
-        load(dense, load_format="sharded_state")
+    with pytest.raises(ValueError, match="not with --load-format pt"):
+        load(dense, load_format="pt")
 
 
 def test_formats_are_in_the_compile_cache_key(configure, dense):

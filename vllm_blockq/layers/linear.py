@@ -1,6 +1,7 @@
 """Linear layers. vLLM collects one layer's shards in float, and we quantize it at once."""
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +69,10 @@ class BlockqLinearMethod(PackedMethod):
         packed = pack(self.format.quantize(layer.weight.data))
         self.layout = packed.layout
         layer.weight = nn.Parameter(packed.data, requires_grad=False)
+        vars(layer.weight)["weight_loader"] = self._refuse_another
+
+    def _refuse_another(self, *_: object, **__: object) -> NoReturn:
+        audit.refuse_extra(f"a second weight for {' or '.join(self.parts)}")
 
     def _require_loaded(self, weight: Tensor) -> None:
         names = [f"{part}.weight" for part in self.parts]

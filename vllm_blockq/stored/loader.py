@@ -35,7 +35,7 @@ def require_load_format(load_format: str) -> None:
     if load_format not in LOAD_FORMATS:
         raise ValueError(
             f"blockq reads its checkpoints itself, and not with --load-format {load_format}. "
-            "Leave that flag out."
+            "Leave that flag out, and copy a checkpoint in object storage to a folder first."
         )
 
 
