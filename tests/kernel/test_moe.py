@@ -234,7 +234,9 @@ def test_a_large_batch_equals_its_small_chunks_in_bounded_scratch(tokens):
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     y = moe(*inputs, experts)
-    assert torch.cuda.max_memory_allocated() - held <= y.nbytes + 1.05 * mixture._SCRATCH_BYTES
+    scratch = torch.cuda.max_memory_allocated() - held - y.nbytes
+    # No less either, or a profile of this batch would miss what a smaller one needs.
+    assert mixture._SCRATCH_BYTES <= scratch <= 1.05 * mixture._SCRATCH_BYTES
     chunks = zip(*(tensor.split(500) for tensor in inputs), strict=True)
     in_chunks = torch.cat([moe(*chunk, experts) for chunk in chunks])
     assert (y - in_chunks).abs().max() <= torch.finfo(y.dtype).eps * y.abs().max()

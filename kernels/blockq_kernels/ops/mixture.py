@@ -112,6 +112,8 @@ def _on_gpu(
     if step == len(x):
         _launch(*batch, expert_map, experts, plan)
     else:
+        # vLLM profiles only its largest batch, and a smaller one may have larger chunks.
+        x.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
         for y_part, x_part, ids_part, weights_part in zip(
             *(t.split(step) for t in batch), strict=True
         ):
