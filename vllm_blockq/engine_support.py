@@ -1,7 +1,8 @@
-"""The engine's settings that would move or overwrite weights in ways that packed ones forbid."""
+"""The engine's settings that packed weights and their kernels cannot honour."""
 
 import os
 
+from vllm import envs
 from vllm.config import OffloadConfig, VllmConfig
 
 _RELOAD_MODE = "VLLM_RELOAD_MODE"
@@ -24,6 +25,11 @@ def require_supported_settings(engine: VllmConfig, is_stored: bool) -> None:
             f"blockq packs weights as they load, which --load-format {load_format} would skip. "
             "Serve the original checkpoint without that flag; to start sooner, store it with "
             "`blockq quantize`."
+        )
+    if envs.VLLM_BATCH_INVARIANT:
+        raise ValueError(
+            "blockq's order of sums depends on the batch, so it cannot keep the promise of "
+            "VLLM_BATCH_INVARIANT. Unset it."
         )
     if os.environ.get(_RELOAD_MODE) == "direct":
         raise ValueError(

@@ -122,6 +122,12 @@ def test_direct_reload(load, tmp_path, monkeypatch):
         load(save_tiny(tmp_path))
 
 
+def test_batch_invariance(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT"):
+        load(save_tiny(tmp_path))
+
+
 def test_weight_transfer_into_a_stored_checkpoint(load, tmp_path):
     with pytest.raises(ValueError, match="Serve the float original"):
         load(store(save_tiny(tmp_path / "model")), weight_transfer_config={"backend": "nccl"})
