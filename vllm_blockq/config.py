@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 from vllm.config import (
+    CompilationMode,
     ModelConfig,
     VllmConfig,
     get_current_vllm_config,
@@ -182,7 +183,8 @@ def _is_building_draft(engine: VllmConfig) -> bool:
 
 def _install_fusions(engine: VllmConfig) -> None:
     """On Hopper alone. Elsewhere cuBLAS takes long prompts, and it cannot apply the gate."""
-    if current_platform.is_device_capability(90):
+    has_vllms_passes = engine.compilation_config.mode == CompilationMode.VLLM_COMPILE
+    if has_vllms_passes and current_platform.is_device_capability(90):
         from vllm_blockq import fusion
 
         fusion.install(engine.compilation_config)

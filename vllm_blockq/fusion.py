@@ -64,7 +64,7 @@ class FusionPass(InductorPass):
 def _fuse_gate(product: fx.Node) -> None:
     """`silu(y[..., :n]) * y[..., n:]` becomes a part of the matmul that makes `y`."""
     match = _gate_pattern().match(product)
-    if not match:
+    if not match or not _has_plain_constants(match.nodes, match.kwargs["gate"]):
         return
     gate, up = match.kwargs["gate"], match.kwargs["up"]
     if not (_is_half(gate, 0) and _is_half(up, 1)):
@@ -73,8 +73,8 @@ def _fuse_gate(product: fx.Node) -> None:
     *views, matmul = _through_views(whole)
     if matmul.target != _LINEAR or set(whole.users) != {gate, up}:
         return
-    rows, rank = matmul.args[3], matmul.args[7]
-    if rank or rows % (2 * STRIP_ROWS) or any(_shape(view)[-1] != rows for view in views):
+    rows, rank, is_gated = matmul.args[3], matmul.args[7], any(matmul.args[9:])
+    if rank or is_gated or rows % (2 * STRIP_ROWS) or any(_shape(v)[-1] != rows for v in views):
         return
     is_used_elsewhere = any(len(view.args[0].users) > 1 for view in views) or any(
         user not in match.nodes for half in (gate, up) for user in half.users
@@ -103,6 +103,13 @@ def _gate_pattern() -> Any:
     with torch._guards.tracing(None), torch._subclasses.FakeTensorMode():
         halves = [torch.empty(2, 8, dtype=torch.bfloat16, device="cpu") for _ in range(2)]
         return pattern_matcher.gen_pattern(gated, halves, pattern_matcher.fwd_only)
+
+
+def _has_plain_constants(nodes: list[fx.Node], gate: fx.Node) -> bool:
+    """A pattern matches any number and any type in the place of those that were traced."""
+    product, dtype = max(nodes), gate.meta["val"].dtype
+    constants = {a for node in nodes for a in node.args if not isinstance(a, fx.Node)}
+    return product.meta["val"].dtype == dtype and constants <= {1, torch.float32, dtype}
 
 
 def _is_half(part: Any, half: int) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
-from vllm.config import CompilationConfig
+from vllm.config import CompilationConfig, CompilationMode
 from vllm.config.utils import Range
 from vllm.model_executor.layers.activation import SiluAndMul
 
@@ -18,6 +19,7 @@ from blockq_kernels import PackedMatrix, linear, pack
 from engine.checks import ROOT, run_python
 from matrices import randn, random_matrix
 from plugin.checkpoints import save_tiny
+from vllm_blockq import config as plugin_config
 from vllm_blockq import fusion
 
 NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
@@ -52,6 +54,11 @@ def test_the_gate_joins_its_matmul():
     assert calls == ["blockq.linear.default"]
 
 
+def test_a_matmul_takes_only_one_gate():
+    gate = SiluAndMul.forward_native
+    assert before_and_after(lambda matmul, x, _: gate(gate(matmul(x)))).count("aten.mul.Tensor")
+
+
 @pytest.mark.parametrize(
     ("rows", "rest"),
     [
@@ -62,8 +69,13 @@ def test_the_gate_joins_its_matmul():
         (64, lambda y: (SiluAndMul.forward_native(y), y)),
         (64, lambda y: SiluAndMul.forward_native(y + 1)),
         (64, lambda y: F.silu(y[..., :32]) * 0.5),
+        (64, lambda y: F.silu(y[..., :32].float()).half() * y[..., 32:]),
+        (64, lambda y: ((g := y[..., :32].float()) / ((-g).exp() + 2)).bfloat16() * y[..., 32:]),
     ],
-    ids=["half a strip", "swapped", "narrow", "gelu", "used again", "not a matmul's", "a number"],
+    ids=[
+        *("half a strip", "swapped", "narrow", "gelu", "used again", "not a matmul's", "a number"),
+        *("another type", "another constant"),
+    ],
 )
 def test_anything_else_keeps_its_activation(rows, rest):
     calls = before_and_after(lambda matmul, x, _: rest(matmul(x)), rows)
@@ -146,3 +158,14 @@ def test_the_users_own_pass_still_runs_and_keys_the_cache():
         config.inductor_compile_config[hook](graph := torch.fx.Graph())
     assert seen == [graph]
     assert config.inductor_compile_config[hook].uuid() != fusion.FusionPass().uuid()
+
+
+@pytest.mark.parametrize("mode", CompilationMode)
+def test_only_vllms_own_compiler_gets_the_pass(monkeypatch, mode):
+    """The others would call a user's pass without the context in which ours looks for it."""
+    hopper = SimpleNamespace(is_device_capability=lambda number: number == 90)
+    monkeypatch.setattr(plugin_config, "current_platform", hopper)
+    config = CompilationConfig(mode=mode)
+    plugin_config._install_fusions(SimpleNamespace(compilation_config=config))
+    has_pass = "post_grad_custom_post_pass" in config.inductor_compile_config
+    assert has_pass == (mode == CompilationMode.VLLM_COMPILE)
