@@ -41,6 +41,7 @@ _WARM_UP_REQUESTS = 2  # for each client
 _CANCELLERS = 4
 _START_SECONDS = 1200
 _DRAIN_SECONDS = 30
+_MEMORY_SECONDS = 5  # between readings
 
 
 def save_model(folder: Path, config: dict[str, Any]) -> None:
@@ -140,25 +141,29 @@ def requests_left(port: int) -> int:
     return left
 
 
-def gpu_mib() -> int | None:
-    """In use on all of this machine's cards."""
-    if not torch.cuda.is_available():
-        return None
+def watch_memory(stop: threading.Event) -> dict[int, int]:
+    """MiB in use on this machine's cards, by the second. A cache levels off; a leak does not."""
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return sum(map(int, subprocess.check_output(query).split()))
+    readings, start = {}, time.monotonic()
+    while torch.cuda.is_available():
+        used = sum(map(int, subprocess.check_output(query).split()))
+        readings[round(time.monotonic() - start)] = used
+        if stop.wait(_MEMORY_SECONDS):
+            break
+    return readings
 
 
 def drive(folder: Path, port: int, log: Path, options: argparse.Namespace) -> dict[str, Any]:
     """The command counts requests and not seconds, so each round sizes the next."""
     kernels, log_length = set(folder.glob("kernels/*.bin")), len(log.read_text())
-    rounds, memory, stop = [], [gpu_mib()], threading.Event()
-    with ThreadPoolExecutor(_CANCELLERS) as pool:
+    rounds, stop = [], threading.Event()
+    with ThreadPoolExecutor(1 + _CANCELLERS) as pool:
+        memory = pool.submit(watch_memory, stop)
         cancellers = [pool.submit(cancel_until, stop, port, options) for _ in range(_CANCELLERS)]
         try:
             requests, remaining = _WARM_UP_REQUESTS * options.clients, options.seconds
             while remaining > 0 and not any(each["failed"] for each in rounds):
                 rounds.append(last := bench(folder, port, options, requests, seed=len(rounds)))
-                memory.append(gpu_mib())
                 remaining -= last["duration"]
                 requests = round(remaining * last["request_throughput"]) + options.clients
         finally:
@@ -174,7 +179,7 @@ def drive(folder: Path, port: int, log: Path, options: argparse.Namespace) -> di
         "kernels_at_start": len(kernels),
         "kernels_compiled_later": sorted(p.name for p in {*folder.glob("kernels/*.bin")} - kernels),
         "vllm_compiled_later": re.findall(r"during inference: (\w+)", log.read_text()[log_length:]),
-        "gpu_mib": memory,  # at the start, and after each round
+        "gpu_mib": memory.result(),
         "rounds": rounds,
     }
 
@@ -191,10 +196,11 @@ def report(result: dict[str, Any]) -> None:
         "blockq's kernels compiled later": len(result["kernels_compiled_later"]),
         "vLLM's kernels compiled later": ", ".join(result["vllm_compiled_later"]) or 0,
     }
-    first, warm, *_ = memory = result["gpu_mib"]
-    if first is not None:
+    if memory := result["gpu_mib"]:
+        first, peak_second = memory[min(memory)], max(memory, key=memory.get)
         rows["GPU memory at start-up, MiB"] = first
-        rows["Growth in the first round, and after it"] = f"{warm - first} / {memory[-1] - warm}"
+        rows["Its growth, MiB"] = memory[peak_second] - first
+        rows["Seconds without growth, up to the end"] = max(memory) - peak_second
     rows["Seconds in the longest round, which gives the rest"] = f"{longest['duration']:.0f}"
     rows["Requests a second"] = f"{longest['request_throughput']:.1f}"
     rows["Output tokens a second"] = f"{longest['output_throughput']:.0f}"
