@@ -141,15 +141,19 @@ def requests_left(port: int) -> int:
     return left
 
 
-def watch_memory(stop: threading.Event) -> dict[int, int]:
-    """MiB in use on this machine's cards, by the second. A cache levels off; a leak does not."""
+def gpu_mib() -> int | None:
+    """In use on all of this machine's cards."""
+    if not torch.cuda.is_available():
+        return None
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    readings, start = {}, time.monotonic()
-    while torch.cuda.is_available():
-        used = sum(map(int, subprocess.check_output(query).split()))
-        readings[round(time.monotonic() - start)] = used
-        if stop.wait(_MEMORY_SECONDS):
-            break
+    return sum(map(int, subprocess.check_output(query).split()))
+
+
+def watch_memory(stop: threading.Event, first: int | None) -> dict[int, int | None]:
+    """Readings by the second, as a cache levels off and a leak does not."""
+    readings, start = {0: first}, time.monotonic()
+    while not stop.wait(_MEMORY_SECONDS):
+        readings[round(time.monotonic() - start)] = gpu_mib()
     return readings
 
 
@@ -158,7 +162,7 @@ def drive(folder: Path, port: int, log: Path, options: argparse.Namespace) -> di
     kernels, log_length = set(folder.glob("kernels/*.bin")), len(log.read_text())
     rounds, stop = [], threading.Event()
     with ThreadPoolExecutor(1 + _CANCELLERS) as pool:
-        memory = pool.submit(watch_memory, stop)
+        memory = pool.submit(watch_memory, stop, gpu_mib())  # read before any request
         cancellers = [pool.submit(cancel_until, stop, port, options) for _ in range(_CANCELLERS)]
         try:
             requests, remaining = _WARM_UP_REQUESTS * options.clients, options.seconds
@@ -196,8 +200,9 @@ def report(result: dict[str, Any]) -> None:
         "blockq's kernels compiled later": len(result["kernels_compiled_later"]),
         "vLLM's kernels compiled later": ", ".join(result["vllm_compiled_later"]) or 0,
     }
-    if memory := result["gpu_mib"]:
-        first, peak_second = memory[min(memory)], max(memory, key=memory.get)
+    memory = result["gpu_mib"]
+    if (first := memory[0]) is not None:
+        peak_second = max(memory, key=memory.get)
         rows["GPU memory at start-up, MiB"] = first
         rows["Its growth, MiB"] = memory[peak_second] - first
         rows["Seconds without growth, up to the end"] = max(memory) - peak_second
