@@ -1,6 +1,7 @@
 """A float checkpoint in other files than Hugging Face's safetensors."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ MISTRAL_NAMES = {
 
 def save_as_pickle(source, folder):
     torch.save(read_tensors(source), folder / "model.pt")
-    (folder / "config.json").write_bytes((source / "config.json").read_bytes())
+    shutil.copy(source / "config.json", folder)
 
 
 def save_as_mistral(source, folder):
@@ -49,10 +50,8 @@ def test_patterns_go_by_vllms_names(load, tmp_path, save, load_format):
     (folder := tmp_path / "model").mkdir()
     save(source, folder)
     options = {"skip": ["model.layers.0.*"], "overrides": {"*.down_proj": {"bits": 8}}}
-    layers, stored = (
-        packed_layers(load(folder, options, load_format=load_format)),
-        read_tensors(source),
-    )
+    layers = packed_layers(load(folder, options, load_format=load_format))
+    stored = read_tensors(source)
     assert len(layers) == 6
     for module, bits in {"mlp.down_proj": 8, "self_attn.o_proj": 4}.items():
         name = f"model.layers.1.{module}"
