@@ -5,6 +5,8 @@ import os
 from vllm import envs
 from vllm.config import OffloadConfig, VllmConfig
 
+from vllm_blockq.stored import LOAD_FORMATS
+
 _RELOAD_MODE = "VLLM_RELOAD_MODE"
 # The others write a trainer's floats straight into the layers' memory.
 _TRANSFERS_THROUGH_LOADERS = ("nccl", "ipc")
@@ -20,12 +22,7 @@ _RESTORING_LOAD_FORMATS = (
 
 def require_supported_settings(engine: VllmConfig, is_stored: bool) -> None:
     _refuse_offload(engine.offload_config)
-    if (load_format := engine.load_config.load_format) in _RESTORING_LOAD_FORMATS:
-        raise ValueError(
-            f"blockq packs weights as they load, which --load-format {load_format} would skip. "
-            "Serve the original checkpoint without that flag; to start sooner, store it with "
-            "`blockq quantize`."
-        )
+    _require_supported_load_format(engine.load_config.load_format, is_stored)
     if envs.VLLM_BATCH_INVARIANT:
         raise ValueError(
             "blockq's order of sums depends on the batch, so it cannot keep the promise of "
@@ -54,6 +51,20 @@ def _refuse_offload(config: OffloadConfig) -> None:
                 "under a third of the memory. If they still do not fit, raise "
                 "--tensor-parallel-size."
             )
+
+
+def _require_supported_load_format(load_format: str, is_stored: bool) -> None:
+    if is_stored and load_format not in (*LOAD_FORMATS, "dummy"):
+        raise ValueError(
+            f"blockq reads its checkpoints itself, and not with --load-format {load_format}. "
+            "Leave that flag out, and copy a checkpoint in object storage to a folder first."
+        )
+    if load_format in _RESTORING_LOAD_FORMATS:
+        raise ValueError(
+            f"blockq packs weights as they load, which --load-format {load_format} would skip. "
+            "Serve the original checkpoint without that flag; to start sooner, store it with "
+            "`blockq quantize`."
+        )
 
 
 def _require_supported_transfer(backend: str, is_stored: bool) -> None:

@@ -26,7 +26,6 @@ from vllm_blockq.layers.stored import StoredExpertsMethod, StoredLinearMethod
 from vllm_blockq.names import HEAD, CheckpointNames
 from vllm_blockq.recipe import Format, Recipe
 from vllm_blockq.stored.formats import StoredFormats
-from vllm_blockq.stored.loader import require_load_format
 from vllm_blockq.summary import summarize
 from vllm_blockq.watch import ModelWatch
 from vllm_blockq.weight_readers import WeightReaders
@@ -69,8 +68,6 @@ class ModelLoad:
         self._names = names
         self._dummy = engine.load_config.load_format == "dummy"
         self._is_stored = manifest is not None and not self._dummy
-        if self._is_stored:
-            require_load_format(engine.load_config.load_format)
         self._is_whole_model = engine.parallel_config.pipeline_parallel_size == 1
         self._takes_adapters = engine.lora_config is not None
         self._model_config = model = engine.model_config

@@ -6,3 +6,5 @@ matrix: a tensor with the float weight's name and shape, whose elements only kno
 from. A layer's `Receipt` notes which rows and columns end up in it, and when loading ends, exactly
 those are read from the `Stock` as one `Shard`.
 """
+
+LOAD_FORMATS = ("auto", "hf", "safetensors")

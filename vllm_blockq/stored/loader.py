@@ -15,12 +15,11 @@ from vllm_blockq.checkpoints.folder import Folder
 from vllm_blockq.checkpoints.foreign import ForeignCheckpoint, open_quantized, settings_of
 from vllm_blockq.checkpoints.manifest import METHOD
 from vllm_blockq.checkpoints.stored import Checkpoint
+from vllm_blockq.stored import LOAD_FORMATS
 from vllm_blockq.stored.stand_in import StandIn
 from vllm_blockq.stored.stock import Stock
 
 logger = init_logger("vllm.blockq")
-
-LOAD_FORMATS = ("auto", "hf", "safetensors")
 
 
 @cache
@@ -29,14 +28,6 @@ def register_loader() -> None:
     with suppress_logging(logging.WARNING):  # that the names are taken, by our base class
         for load_format in LOAD_FORMATS:
             register_model_loader(load_format)(StoredLoader)
-
-
-def require_load_format(load_format: str) -> None:
-    if load_format not in LOAD_FORMATS:
-        raise ValueError(
-            f"blockq reads its checkpoints itself, and not with --load-format {load_format}. "
-            "Leave that flag out, and copy a checkpoint in object storage to a folder first."
-        )
 
 
 class StoredLoader(DefaultModelLoader):
