@@ -64,7 +64,7 @@ class FusionPass(InductorPass):
 def _fuse_gate(product: fx.Node) -> None:
     """`silu(y[..., :n]) * y[..., n:]` becomes a part of the matmul that makes `y`."""
     match = _gate_pattern().match(product)
-    if not match or not _has_plain_constants(match.nodes, match.kwargs["gate"]):
+    if not match or not _has_plain_constants(match.nodes, product, match.kwargs["gate"]):
         return
     gate, up = match.kwargs["gate"], match.kwargs["up"]
     if not (_is_half(gate, 0) and _is_half(up, 1)):
@@ -105,9 +105,9 @@ def _gate_pattern() -> Any:
         return pattern_matcher.gen_pattern(gated, halves, pattern_matcher.fwd_only)
 
 
-def _has_plain_constants(nodes: list[fx.Node], gate: fx.Node) -> bool:
+def _has_plain_constants(nodes: list[fx.Node], product: fx.Node, gate: fx.Node) -> bool:
     """A pattern matches any number and any type in the place of those that were traced."""
-    product, dtype = max(nodes), gate.meta["val"].dtype
+    dtype = gate.meta["val"].dtype
     constants = {a for node in nodes for a in node.args if not isinstance(a, fx.Node)}
     return product.meta["val"].dtype == dtype and constants <= {1, torch.float32, dtype}
 
