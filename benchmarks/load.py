@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, redirect_stdout, suppress
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import server_memory
 from harness import print_header, print_row, setup_line
 from models import MODELS
 
@@ -41,7 +42,6 @@ _WARM_UP_REQUESTS = 2  # for each client
 _CANCELLERS = 4
 _START_SECONDS = 1200
 _DRAIN_SECONDS = 30
-_MEMORY_SECONDS = 5  # between readings
 
 
 def save_model(folder: Path, config: dict[str, Any]) -> None:
@@ -58,13 +58,14 @@ def serve(folder: Path, log: Path, arguments: list[str]) -> Iterator[int]:
     with socket.create_server((HOST, 0)) as free:
         port = free.getsockname()[1]
     vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-    settings = ["--load-format=dummy", f"--host={HOST}", f"--port={port}"]
+    settings = ["--load-format=dummy", f"--host={HOST}", f"--port={port}", server_memory.FLAG]
+    environment = server_memory.ENVIRONMENT | {"BLOCKQ_CACHE_DIR": str(folder / "kernels")}
     with log.open("w") as output:
         server = subprocess.Popen(
             [*vllm, "serve", str(folder), *settings, "--disable-uvicorn-access-log", *arguments],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"BLOCKQ_CACHE_DIR": str(folder / "kernels")},
+            env=os.environ | environment,
             start_new_session=True,
         )
     try:
@@ -108,21 +109,37 @@ def bench(folder: Path, port: int, options: argparse.Namespace, requests: int, s
     return {name: value for name, value in result.items() if isinstance(value, int | float)}
 
 
+@contextmanager
+def completion(port: int, **body: Any) -> Iterator[HTTPResponse]:
+    with closing(HTTPConnection(HOST, port, timeout=120)) as connection:
+        headers = {"Content-Type": "application/json"}
+        body |= {"ignore_eos": True}
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        with connection.getresponse() as reply:
+            yield reply
+
+
+def random_prompt(model: str, tokens: int) -> list[int]:
+    return random.choices(range(SHAPES[model]["vocab_size"]), k=tokens)
+
+
+def fill_batches(port: int, options: argparse.Namespace) -> None:
+    """vLLM empties PyTorch's cache as it starts, and only the largest batches fill it again."""
+    prompts = [random_prompt(options.model, options.prompt_tokens) for _ in range(options.clients)]
+    with completion(port, prompt=prompts, max_tokens=options.output_tokens) as reply:
+        if reply.status != 200:
+            raise RuntimeError(f"The warm-up failed: {reply.read().decode()}")
+
+
 def cancel_until(stop: threading.Event, port: int, options: argparse.Namespace) -> list[bool]:
     """Hang up on requests, before their first token or after a few. False marks one that failed."""
-    outcomes, vocabulary = [], SHAPES[options.model]["vocab_size"]
+    outcomes, most = [], options.prompt_tokens
     while not stop.wait(random.random()):
-        prompt = random.choices(range(vocabulary), k=random.randint(1, options.prompt_tokens))
-        body = {"prompt": prompt, "max_tokens": options.prompt_tokens, "ignore_eos": True}
+        prompt = random_prompt(options.model, random.randint(1, most))
         try:
-            with closing(HTTPConnection(HOST, port, timeout=120)) as connection:
-                headers = {"Content-Type": "application/json"}
-                connection.request(
-                    "POST", "/v1/completions", json.dumps(body | {"stream": True}), headers
-                )
-                with connection.getresponse() as reply:
-                    lines = [reply.readline() for _ in range(random.choice((0, 2, 16)))]
-                    outcomes.append(reply.status == 200 and b'"error"' not in b"".join(lines))
+            with completion(port, prompt=prompt, max_tokens=most, stream=True) as reply:
+                lines = [reply.readline() for _ in range(random.choice((0, 2, 16)))]
+                outcomes.append(reply.status == 200 and b'"error"' not in b"".join(lines))
         except (HTTPException, OSError):
             outcomes.append(False)
     return outcomes
@@ -141,49 +158,39 @@ def requests_left(port: int) -> int:
     return left
 
 
-def gpu_mib() -> int | None:
-    """In use on all of this machine's cards."""
-    if not torch.cuda.is_available():
-        return None
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return sum(map(int, subprocess.check_output(query).split()))
-
-
-def watch_memory(stop: threading.Event, first: int | None) -> dict[int, int | None]:
-    """Readings by the second, as a cache levels off and a leak does not."""
-    readings, start = {0: first}, time.monotonic()
-    while not stop.wait(_MEMORY_SECONDS):
-        readings[round(time.monotonic() - start)] = gpu_mib()
-    return readings
-
-
 def drive(folder: Path, port: int, log: Path, options: argparse.Namespace) -> dict[str, Any]:
     """The command counts requests and not seconds, so each round sizes the next."""
     kernels, log_length = set(folder.glob("kernels/*.bin")), len(log.read_text())
-    rounds, stop = [], threading.Event()
-    with ThreadPoolExecutor(1 + _CANCELLERS) as pool:
-        memory = pool.submit(watch_memory, stop, gpu_mib())  # read before any request
+    memory, stop = {"start": server_memory.read(HOST, port)}, threading.Event()
+    fill_batches(port, options)
+    with ThreadPoolExecutor(_CANCELLERS) as pool:
         cancellers = [pool.submit(cancel_until, stop, port, options) for _ in range(_CANCELLERS)]
         try:
-            requests, remaining = _WARM_UP_REQUESTS * options.clients, options.seconds
-            while remaining > 0 and not any(each["failed"] for each in rounds):
-                rounds.append(last := bench(folder, port, options, requests, seed=len(rounds)))
-                remaining -= last["duration"]
-                requests = round(remaining * last["request_throughput"]) + options.clients
+            rounds = [bench(folder, port, options, _WARM_UP_REQUESTS * options.clients, seed=0)]
+            memory["warm"], seconds = server_memory.read(HOST, port), 0.0
+            while seconds < options.seconds and not rounds[-1]["failed"]:
+                requests = round((options.seconds - seconds) * rounds[-1]["request_throughput"])
+                rounds.append(bench(folder, port, options, requests + options.clients, len(rounds)))
+                seconds += rounds[-1]["duration"]
         finally:
             stop.set()
     cancellations = [outcome for canceller in cancellers for outcome in canceller.result()]
     failed = sum(each["failed"] for each in rounds) + cancellations.count(False)
+    left = leaked = None
+    if not failed:  # or the server may be gone
+        left, memory["end"] = requests_left(port), server_memory.read(HOST, port)
+        leaked = memory["end"].get("tensors", 0) - memory["start"].get("tensors", 0)
     return {
-        "seconds": sum(each["duration"] for each in rounds),
+        "seconds": seconds,
         "completed": sum(each["completed"] for each in rounds),
         "cancelled": cancellations.count(True),
         "failed": failed,
-        "left_in_engine": None if failed else requests_left(port),  # or the server may be gone
+        "left_in_engine": left,
         "kernels_at_start": len(kernels),
         "kernels_compiled_later": sorted(p.name for p in {*folder.glob("kernels/*.bin")} - kernels),
         "vllm_compiled_later": re.findall(r"during inference: (\w+)", log.read_text()[log_length:]),
-        "gpu_mib": memory.result(),
+        "gpu_bytes": memory,
+        "leaked_bytes": leaked,
         "rounds": rounds,
     }
 
@@ -191,7 +198,7 @@ def drive(folder: Path, port: int, log: Path, options: argparse.Namespace) -> di
 def report(result: dict[str, Any]) -> None:
     longest = max(result["rounds"], key=lambda each: each["duration"])
     rows = {
-        "Seconds under load": f"{result['seconds']:.0f}",
+        "Seconds under load, after the warm-up": f"{result['seconds']:.0f}",
         "Requests completed": result["completed"],
         "Requests cancelled": result["cancelled"],
         "Requests failed": result["failed"],
@@ -200,12 +207,12 @@ def report(result: dict[str, Any]) -> None:
         "blockq's kernels compiled later": len(result["kernels_compiled_later"]),
         "vLLM's kernels compiled later": ", ".join(result["vllm_compiled_later"]) or 0,
     }
-    memory = result["gpu_mib"]
-    if (first := memory[0]) is not None:
-        peak_second = max(memory, key=memory.get)
-        rows["GPU memory at start-up, MiB"] = first
-        rows["Its growth, MiB"] = memory[peak_second] - first
-        rows["Seconds without growth, up to the end"] = max(memory) - peak_second
+    memory = result["gpu_bytes"]
+    for part in memory["start"]:
+        figures = (f"{reading[part] / 2**20:.0f}" for reading in memory.values())
+        rows[f"GPU memory, {part}, MiB: {' / '.join(memory)}"] = " / ".join(figures)
+    if memory["start"]:
+        rows["Growth of live tensors, bytes"] = result["leaked_bytes"]
     rows["Seconds in the longest round, which gives the rest"] = f"{longest['duration']:.0f}"
     rows["Requests a second"] = f"{longest['request_throughput']:.1f}"
     rows["Output tokens a second"] = f"{longest['output_throughput']:.0f}"
@@ -251,7 +258,8 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(result, indent=1))
     report(result)
-    sys.exit(any(result[key] for key in ("failed", "left_in_engine", "kernels_compiled_later")))
+    faults = "failed", "left_in_engine", "kernels_compiled_later", "leaked_bytes"
+    sys.exit(any(result[key] for key in faults))
 
 
 if __name__ == "__main__":
