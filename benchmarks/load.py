@@ -55,8 +55,10 @@ def save_model(folder: Path, config: dict[str, Any]) -> None:
 @contextmanager
 def serve(folder: Path, log: Path, arguments: list[str]) -> Iterator[int]:
     """Yield the port. The cache of kernels starts empty, so each new one leaves a file."""
-    with socket.create_server((HOST, 0)) as free:
-        port = free.getsockname()[1]
+    claim = socket.socket()  # held, or another program could take the port as the server imports
+    claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    claim.bind((HOST, 0))
+    port = claim.getsockname()[1]
     vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
     settings = ["--load-format=dummy", f"--host={HOST}", f"--port={port}", server_memory.FLAG]
     environment = server_memory.ENVIRONMENT | {"BLOCKQ_CACHE_DIR": str(folder / "kernels")}
@@ -77,6 +79,7 @@ def serve(folder: Path, log: Path, arguments: list[str]) -> Iterator[int]:
             time.sleep(1)
         yield port
     finally:
+        claim.close()
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
             server.wait(10)

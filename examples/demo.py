@@ -34,8 +34,10 @@ SMALL = [
 @contextmanager
 def serve(log: Path, model: str, *arguments: str) -> Iterator[str]:
     """Run a server on a free loopback port, and yield its URL once it is up."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        host, port = free.getsockname()
+    claim = socket.socket()  # held, or another program could take the port as the server imports
+    claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    claim.bind(("127.0.0.1", 0))
+    host, port = claim.getsockname()
     command = ["vllm", "serve", model, "--quantization=blockq", f"--host={host}", f"--port={port}"]
     with log.open("w") as output:
         server = subprocess.Popen(
@@ -53,6 +55,7 @@ def serve(log: Path, model: str, *arguments: str) -> Iterator[str]:
             time.sleep(1)
         yield f"http://{host}:{port}"
     finally:
+        claim.close()
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
             server.wait(30)
