@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager
+from logging.config import dictConfig
 
 import pytest
 import torch
@@ -71,9 +72,16 @@ def _no_gradients():
 
 
 @pytest.fixture
-def log(caplog):
+def log(caplog, monkeypatch):
     """vLLM's loggers do not pass their records on to pytest's."""
     logger = logging.getLogger("vllm")
+
+    def reconfigure(settings):
+        """vLLM 0.35 replaces the handlers as it makes a process's first engine config."""
+        dictConfig(settings)
+        logger.addHandler(caplog.handler)
+
+    monkeypatch.setattr("vllm.logger.dictConfig", reconfigure)
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
