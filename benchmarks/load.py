@@ -127,7 +127,7 @@ def random_prompt(model: str, tokens: int) -> list[int]:
 
 
 def fill_batches(port: int, options: argparse.Namespace) -> None:
-    """vLLM empties PyTorch's cache as it starts, and only the largest batches fill it again."""
+    """vLLM empties PyTorch's cache as it starts, and the largest batches need most of it back."""
     prompts = [random_prompt(options.model, options.prompt_tokens) for _ in range(options.clients)]
     with completion(port, prompt=prompts, max_tokens=options.output_tokens) as reply:
         if reply.status != 200:
@@ -182,7 +182,7 @@ def drive(folder: Path, port: int, log: Path, options: argparse.Namespace) -> di
     left = leaked = None
     if not failed:  # or the server may be gone
         left, memory["end"] = requests_left(port), server_memory.read(HOST, port)
-        leaked = memory["end"].get("tensors", 0) - memory["start"].get("tensors", 0)
+        leaked = server_memory.in_use(memory["end"]) - server_memory.in_use(memory["start"])
     return {
         "seconds": seconds,
         "completed": sum(each["completed"] for each in rounds),
@@ -199,7 +199,8 @@ def drive(folder: Path, port: int, log: Path, options: argparse.Namespace) -> di
 
 
 def report(result: dict[str, Any]) -> None:
-    longest = max(result["rounds"], key=lambda each: each["duration"])
+    warm_up, *rounds = result["rounds"]
+    longest = max(rounds, key=lambda each: each["duration"], default=warm_up)
     rows = {
         "Seconds under load, after the warm-up": f"{result['seconds']:.0f}",
         "Requests completed": result["completed"],
@@ -215,7 +216,7 @@ def report(result: dict[str, Any]) -> None:
         figures = (f"{reading[part] / 2**20:.0f}" for reading in memory.values())
         rows[f"GPU memory, {part}, MiB: {' / '.join(memory)}"] = " / ".join(figures)
     if memory["start"]:
-        rows["Growth of live tensors, bytes"] = result["leaked_bytes"]
+        rows["Growth outside the cache, bytes"] = result["leaked_bytes"]
     rows["Seconds in the longest round, which gives the rest"] = f"{longest['duration']:.0f}"
     rows["Requests a second"] = f"{longest['request_throughput']:.1f}"
     rows["Output tokens a second"] = f"{longest['output_throughput']:.0f}"

@@ -30,3 +30,8 @@ def read(host: str, port: int) -> dict[str, int]:
     with closing(HTTPConnection(host, port, timeout=120)) as connection:
         connection.request("POST", "/collective_rpc", json.dumps({"method": "gpu_bytes"}))
         return json.load(connection.getresponse())["results"][0]
+
+
+def in_use(reading: dict[str, int]) -> int:
+    """Live tensors, and whatever is held outside PyTorch."""
+    return reading["card"] - reading["cache"] if reading else 0
