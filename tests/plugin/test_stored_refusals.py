@@ -126,9 +126,10 @@ def test_option_that_contradicts(configure, dense, option, value):
         configure(dense, {"block_size": 32, option: value}, quantization=None)
 
 
-def test_other_load_format(load, dense):
-    with pytest.raises(ValueError, match="not with --load-format pt"):
-        load(dense, load_format="pt")
+@pytest.mark.parametrize("load_format", ["pt", "sharded_state"])
+def test_other_load_format(load, dense, load_format):
+    with pytest.raises(ValueError, match=f"not with --load-format {load_format}"):
+        load(dense, load_format=load_format)
 
 
 def test_formats_are_in_the_compile_cache_key(configure, dense):
