@@ -244,11 +244,11 @@ def join_bytes(values: Tensor, bits: int) -> Tensor:
 def split_bytes(joined: Tensor, bits: int) -> Tensor:
     """The inverse of `join_bytes`, spare values included."""
     # Widen each byte to an integer and spread its values over that one's bytes: no strided copy.
-    wide = joined.contiguous().to({8: torch.uint8, 4: torch.int16, 2: torch.int32}[bits])
-    mask = (1 << bits) - 1
-    spread = wide & mask
-    for place in range(1, 8 // bits):
-        spread |= (wide >> place * bits & mask) << place * 8
+    wide = {8: torch.uint8, 4: torch.int16, 2: torch.int32}[bits]
+    spread = joined.to(wide, copy=True, memory_format=torch.contiguous_format)
+    for shift in {8: (), 4: (4,), 2: (12, 6)}[bits]:
+        spread |= spread << shift
+    spread &= {8: 0xFF, 4: 0x0F0F, 2: 0x03030303}[bits]
     return spread.flatten().view(torch.uint8).view(*joined.shape[:-1], -1)
 
 
