@@ -57,6 +57,21 @@ def test_it_halves_the_error_of_the_outputs(device, bits):
     assert loss(fitted, weight, hessian) < 0.5 * loss(plain, weight, hessian)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_together_get_what_each_gets_alone(device):
+    weight, format = randn(3 * 20, 150).to(device), Format(4, 32, False)
+    hessians = torch.stack([hessian_of(150, device).roll((n, n), (0, 1)) * 9**n for n in range(3)])
+    together, alone = (
+        Feedback(hessians),
+        list(zip(map(Feedback, hessians), weight.chunk(3), strict=True)),
+    )
+    expected = torch.cat([feedback.solve(rows) for feedback, rows in alone])
+    errors = (together.solve(weight) - expected).norm(dim=1)
+    assert (errors < 1e-3 * expected.norm(dim=1)).all()
+    codes = torch.cat([each.quantize(rows, format, torch.float32).codes for each, rows in alone])
+    assert (together.quantize(weight, format, torch.float32).codes == codes).float().mean() > 0.97
+
+
 def test_a_correction_follows_the_heads_real_inputs():
     weight, hessian, cpu = randn(500, 96), hessian_of(96), torch.device("cpu")
     guessed, fitted = (

@@ -20,22 +20,30 @@ _PANEL = 64  # columns, whose errors reach all later ones in one product
 
 
 class Feedback:
-    """A factored H, which serves every matrix of that input."""
+    """A factored H, which serves every matrix of that input.
+
+    Several H may come as [expert, K, K]. Each then serves an equal run of a matrix's rows, and all
+    take their steps together.
+    """
 
     def __init__(self, hessian: Tensor, damping: float = _DAMPING) -> None:
-        diagonal = hessian.diagonal()
+        hessian = hessian if hessian.dim() == 3 else hessian[None]
+        diagonal = _diagonal(hessian)
         if not diagonal.isfinite().all():
             raise ValueError("a matrix's input is NaN or infinite")
-        self._unit = diagonal.mean().clamp(min=torch.finfo(torch.float32).tiny)
+        unit = diagonal.mean(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        self._unit = unit[..., None]
+        self._experts = torch.arange(len(hessian), device=hessian.device)[:, None]
         # The largest inputs go first, while there are most columns left to make up for them.
         self._order = diagonal.argsort(descending=True, stable=True)
-        backward = self._order.flip(0)
-        damped = hessian[backward[:, None], backward].double().div_(self._unit)
-        damped.diagonal().add_(damping)
-        self._factor = torch.linalg.cholesky(damped).float().flip(0, 1)
+        self._places = self._order.argsort()
+        backward = self._order.flip(1)
+        damped = hessian[self._experts[..., None], backward[..., None], backward[:, None]].double()
+        _diagonal(damped.div_(self._unit)).add_(damping)
+        self._factor = torch.linalg.cholesky(damped).float().flip(1, 2)
         # A column's error costs R's square if feedback cancels it, and H's diagonal if it clips.
-        roots = self._factor.diagonal()[self._order.argsort()]
-        self._importance = roots * (diagonal / self._unit + damping).sqrt()
+        roots = _diagonal(self._factor).gather(1, self._places)
+        self._importance = roots * (diagonal / unit + damping).sqrt()
 
     @classmethod
     def of_table(cls, hessian: Tensor) -> Self:
@@ -43,10 +51,9 @@ class Feedback:
 
     def solve(self, moments: Tensor) -> Tensor:
         """`moments @ inverse(H)`: the least-squares weights for outputs of these cross moments."""
-        ordered = (moments[:, self._order] / self._unit).T
+        ordered = self._columns(moments)[self._experts, self._order] / self._unit
         half = torch.linalg.solve_triangular(self._factor, ordered, upper=True)
-        solved = torch.linalg.solve_triangular(self._factor.T, half, upper=False)
-        return solved.T[:, self._order.argsort()]
+        return self._rows(torch.linalg.solve_triangular(self._factor.mT, half, upper=False))
 
     def quantize(self, weight: Tensor, format: Format, dtype: torch.dtype) -> QuantizedMatrix:
         return from_fields(
@@ -56,8 +63,13 @@ class Feedback:
     def quantize_rows(self, weight: Tensor, format: Format, dtype: torch.dtype) -> Fields:
         """Search each block's grid, and then choose the codes on those grids."""
         shares = block_shares(self._importance, format.block_size)
-        chunks = row_chunks(len(weight), weight.shape[1], weight.device)
-        grids = [quantize_rows(weight[rows], format, dtype, shares) for rows in chunks]
+        owners = self._experts.expand(-1, len(weight) // len(shares)).flatten()
+        grids = [
+            quantize_rows(
+                weight[rows], format, dtype, shares[owners[rows]] if len(shares) > 1 else shares
+            )
+            for rows in row_chunks(len(weight), weight.shape[1], weight.device)
+        ]
         scales, zeros = torch.cat([g.scales for g in grids]), torch.cat([g.zeros for g in grids])
         steps = self._steps(weight, scales, zeros, format)
         steps = F.pad(steps, (0, -weight.shape[1] % format.block_size))
@@ -66,23 +78,44 @@ class Feedback:
 
     def _steps(self, weight: Tensor, scales: Tensor, zeros: Tensor, format: Format) -> Tensor:
         """`code - zero` of each weight. All is transposed here, so that a column is contiguous."""
-        scale, zero = scales.T.float().contiguous(), zeros.T.float().contiguous()
+        scale, zero = self._columns(scales).float(), self._columns(zeros).float()
         most = (
             (torch.finfo(scales.dtype).max / scale.abs()).floor_().mul_(scale != 0).nan_to_num_(0)
         )
         low, high = (-zero).maximum(-most), ((1 << format.bits) - 1 - zero).minimum(most)
-        divisor = scale.where(scale != 0, 1)
-        blocks = (self._order // format.block_size).tolist()
+        grids = torch.stack([scale, scale.where(scale != 0, 1), low, high])
+        blocks = self._order // format.block_size
 
-        errors = weight.T[self._order].float().contiguous()  # each is a weight until its turn
-        steps = errors.clone()  # and each of these the value to round
-        for start in range(0, len(steps), _PANEL):
-            stop = min(start + _PANEL, len(steps))
-            spread = self._factor[start:stop] / self._factor.diagonal()
-            for j in range(start, stop):
-                block = blocks[j]
-                steps[j].div_(divisor[block]).round_().clamp_(low[block], high[block])
-                errors[j].addcmul_(steps[j], scale[block], value=-1)
-                steps[j + 1 : stop].addr_(spread[j - start, j + 1 : stop], errors[j])
-            steps[stop:].addmm_(spread[:, stop:].T, errors[start:stop])
-        return steps[self._order.argsort()].T
+        # Each error is a weight until its turn, and each step the value to round.
+        errors = self._columns(weight)[self._experts, self._order].float().contiguous()
+        steps = errors.clone()
+        for start in range(0, weight.shape[1], _PANEL):
+            panel, later = slice(start, start + _PANEL), slice(start + _PANEL, None)
+            spread = (self._factor[:, panel] / _diagonal(self._factor)[:, None]).mT
+            own_grids = grids[:, self._experts, blocks[:, panel]]
+            _round_panel(steps[:, panel], errors[:, panel], spread[:, panel], own_grids)
+            steps[:, later].baddbmm_(spread[:, later], errors[:, panel])
+        return self._rows(steps)
+
+    def _columns(self, matrix: Tensor) -> Tensor:
+        """View a matrix as [expert, column, row]."""
+        return matrix.unflatten(0, (len(self._order), -1)).mT
+
+    def _rows(self, ordered: Tensor) -> Tensor:
+        """The matrix of these columns, which are in the order of their turns."""
+        return ordered[self._experts, self._places].mT.flatten(0, 1)
+
+
+def _round_panel(steps: Tensor, errors: Tensor, spread: Tensor, grids: Tensor) -> None:
+    """Round some columns in place. A GPU waits for Python here, so the views are made in bulk."""
+    columns = zip(*(each.split(1, 1) for each in (steps, errors, *grids)), strict=True)
+    shares = spread.split(1, 2)
+    for done, (step, error, scale, divisor, low, high) in enumerate(columns, 1):
+        step.div_(divisor).round_().clamp_(low, high)
+        error.addcmul_(step, scale, value=-1)
+        left = len(shares) - done
+        steps.narrow(1, done, left).addcmul_(shares[done - 1].narrow(1, done, left), error)
+
+
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=1, dim2=2)

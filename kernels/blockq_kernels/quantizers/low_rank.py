@@ -30,6 +30,7 @@ from blockq_kernels.quantizers.search import check_finite, quantize_rows
 _SAMPLE_ROWS = 1024
 _FARTHEST = 3.0  # times the median distance from the centre; SmolLM2's rows reach 2.5
 _MOST_HARM = 1.5  # times the error that a row would have with no correction
+_FEEDBACK_RUNS = 8  # that are rounded as one
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -89,6 +90,8 @@ def quantize_corrected(
         left[chunk] = factors.masked_fill_(declines, 0)
         return fields
 
+    if hessian is not None:  # feedback takes a step for each column of each run
+        chunks = row_chunks(rows, columns, device, _FEEDBACK_RUNS * chunks[0].stop)
     matrix = from_fields(map(correct, chunks, runs()), columns, format)
     return replace(matrix, correction=Correction(left, right, mean))
 

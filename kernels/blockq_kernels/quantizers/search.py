@@ -23,10 +23,11 @@ def check_finite(peaks: Tensor) -> None:
 
 
 def block_shares(importance: Tensor, block_size: int) -> Tensor:
-    """Each column's importance relative to its block's greatest, as [blocks, block_size]."""
+    """Each column's importance relative to its block's greatest, as [..., blocks, block_size]."""
     if not (importance.isfinite() & (importance >= 0)).all():
         raise ValueError("importance must be finite and not negative")
-    blocks = F.pad(importance.float(), (0, -len(importance) % block_size)).reshape(-1, block_size)
+    padded = F.pad(importance.float(), (0, -importance.shape[-1] % block_size))
+    blocks = padded.unflatten(-1, (-1, block_size))
     return (blocks / blocks.amax(-1, keepdim=True)).nan_to_num_(1).clamp_(min=_LEAST_SHARE)
 
 
