@@ -26,7 +26,7 @@ def source(tmp_path):
 @pytest.fixture
 def calibrate(tmp_path):
     def calibrate(model, name="out", **flags):
-        flags = {"calibrate": True, "calibration_samples": 32} | flags
+        flags = {"calibrate": True, "calibration_samples": 32, "device": "cpu"} | flags
         return quantize_model(model, tmp_path / name, **flags)
 
     return calibrate

@@ -6,6 +6,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from support.matrices import DEVICES
 from support.tiny_models import read_tensors, write_tensors
 from vllm_blockq.calibration import steps
 from vllm_blockq.calibration.distilling import Distiller
@@ -36,16 +37,20 @@ def count_calls(monkeypatch, owner, name, stop_at=None):
     return calls
 
 
-def stop(calibrate, model, stage, at):
+def stop(calibrate, model, stage, at, **flags):
     with pytest.MonkeyPatch.context() as patch:
         count_calls(patch, *WORK[stage], stop_at=at)
         with pytest.raises(KeyboardInterrupt):
-            calibrate(model)
+            calibrate(model, **flags)
 
 
-def test_the_seed_decides_the_bytes(source, calibrate, cache):
-    model = source("qwen3_moe")
-    first, again, other = (calibrate(model, str(n), seed=s) for n, s in enumerate((7, 7, 8)))
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_seed_decides_the_bytes(source, calibrate, cache, family, device):
+    model = source(family)
+    first, again, other = (
+        calibrate(model, str(n), seed=seed, device=device) for n, seed in enumerate((7, 7, 8))
+    )
     assert weights_of(first) == weights_of(again) != weights_of(other)
     assert not list(cache.glob("calibration-*"))
 
@@ -63,6 +68,15 @@ def test_a_stopped_run_goes_on(source, calibrate, tmp_path, monkeypatch, stage, 
     calls = [count_calls(monkeypatch, *each) for each in WORK.values()]
     assert weights_of(calibrate(model)) == weights_of(whole)
     assert list(map(len, calls)) == left
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_stopped_mixture_goes_on(source, calibrate, monkeypatch, device):
+    monkeypatch.setattr(steps, "_SAVE_SECONDS", 0)
+    whole = calibrate(model := source("qwen3_moe"), "whole", device=device)
+    stop(calibrate, model, "fitting", 2, device=device)
+    stop(calibrate, model, "distilling", 6, device=device)
+    assert weights_of(calibrate(model, device=device)) == weights_of(whole)
 
 
 def test_work_on_other_weights_is_not_taken_up(source, calibrate, monkeypatch):

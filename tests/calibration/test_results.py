@@ -9,11 +9,12 @@ import vllm_blockq.hf  # noqa: F401
 from blockq_kernels import dequantize
 from support.evaluating import byte_tokenizer
 from support.families import FAMILIES
-from support.matrices import randn
+from support.matrices import DEVICES, randn
 from support.tiny_models import read_tensors, store, write_tensors
 from vllm_blockq import evaluate
 from vllm_blockq.calibration import driver, steps, writing
 from vllm_blockq.calibration.fitting import LayerFit
+from vllm_blockq.calibration.sensitivity import sensitivities
 from vllm_blockq.calibration.writing import Author
 from vllm_blockq.checkpoint.formats import open_checkpoint
 
@@ -94,6 +95,40 @@ def test_the_recipe_holds(source, calibrate, options):
     assert loss < 0.9 * without
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_each_device_loses_less(source, calibrate, family, device):
+    original = with_related_tokens(source(family))
+    without, loss = divergences(original, store(original), calibrate(original, device=device))
+    assert loss < 0.9 * without
+
+
+def test_experts_fitted_together_lose_what_they_do_one_by_one(source, calibrate, monkeypatch):
+    together = calibrate(original := source("qwen3_moe"), "together")
+    monkeypatch.setattr("vllm_blockq.calibration.fitting._CPU_BYTES", 0)
+    expected, loss = divergences(original, calibrate(original), together)
+    assert loss == pytest.approx(expected, rel=0.1)
+
+
+def test_each_stack_of_experts_keeps_its_format(source, calibrate):
+    options = {"overrides": {"*.experts.*.down_proj": {"bits": 8}}}
+    plain, out = store(original := source("qwen3_moe"), options), calibrate(original, **options)
+    assert open_checkpoint(out).modules == open_checkpoint(plain).modules
+    without, loss = divergences(original, plain, out)
+    assert loss < 0.9 * without
+
+
+def test_batches_are_weighed_together_as_alone(source, calibrate, monkeypatch):
+    def compared(student, ids, seeds):
+        alone = sensitivities(student, ids, seeds)
+        together = sensitivities(student, [IDS[:4], *ids], [9, *seeds])
+        torch.testing.assert_close(together[1:], alone, rtol=0, atol=0)
+        return alone
+
+    monkeypatch.setattr(steps, "sensitivities", compared)
+    calibrate(source(), calibration_samples=16)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_a_source_of_another_type(source, calibrate, dtype):
     tensors = read_tensors(original := source("mixtral", tied=False))
@@ -153,14 +188,16 @@ def test_results_that_are_not_finite_leave_the_plain_weights(source, calibrate, 
     assert (record.kept, record.kl) == (False, 0.5)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_model_that_does_not_fit_writes_packed_and_distils_from_the_host(
-    source, calibrate, monkeypatch
+    source, calibrate, monkeypatch, device
 ):
     loaded, load = [], driver.load_model
     monkeypatch.setattr(steps, "_WRITER_SHARE", 0)
     monkeypatch.setattr(steps, "_RESIDENT_SHARE", 0)
     monkeypatch.setattr(driver, "load_model", lambda k, f, **o: loaded.append(f) or load(k, f, **o))
-    without, loss = divergences(original := source(), store(original), calibrate(original))
+    out = calibrate(original := source(), device=device)
+    without, loss = divergences(original, store(original), out)
     assert [folder.path.name for folder in loaded] == ["float", "plain"]
     assert loss < 0.9 * without
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from blockq_kernels import QuantizedMatrix
+from blockq_kernels.slicing import take_rows
 from vllm_blockq.calibration.layered import SHELL, LayeredModel, Tensors
 from vllm_blockq.calibration.student import Student, Values
 from vllm_blockq.evaluation.scores import divergence
@@ -34,12 +35,21 @@ class Distiller:
         """`home` holds the values and the optimizer between their uses."""
         self._student, self._model = student, student.model
         self._floats = student.model.floats(SHELL)
-        self._values = {name: value.to(home) for name, value in values.items()}
+        self._values = {
+            name: value.to(home)
+            for part in (SHELL, *range(len(student.model.layers)))
+            for name, value in student.joined(part, values).items()
+        }
+        self._modules = {s.name: s.names for slots in student.slots.values() for s in slots}
+        self._paces = {
+            name: _paces(self._values[name], [module not in frozen for module in modules])
+            for name, modules in self._modules.items()
+        }
         self._changes: dict[tuple[str, str], Tensor] = {
             (name, kind): torch.zeros_like(tensor, dtype=torch.float32, requires_grad=True)
             for name, value in self._values.items()
             for kind, tensor in _tunable(value).items()
-            if name not in frozen
+            if any(each not in frozen for each in self._modules.get(name, [name]))
         }
         groups = [
             {"params": [c for (_, k), c in self._changes.items() if k == kind], "rate": rate}
@@ -56,16 +66,16 @@ class Distiller:
     def step(self, example: Example, progress: float) -> None:
         model = self._model
         with torch.enable_grad():
-            tuned = self._tensors(SHELL)
+            tuned = self._floats | self._student.assemble(SHELL, self._floats_of)
         # The shell is used once for each sample, so its gradients gather in a copy.
         shell = {name: t.detach().requires_grad_(t.requires_grad) for name, t in tuned.items()}
 
-        def start(hidden: Tensor) -> None:
+        def start(_: int, hidden: Tensor) -> None:
             for pair in _logits(model, self._floats, example.target, shell, hidden):
                 expected, found = (each.detach().softmax(-1, torch.float32) for each in pair)
                 pair[1].backward(found.sub_(expected).to(pair[1].dtype))  # the gradient of KL
 
-        gradient = model.backpropagate(self._tensors, shell, example.ids, start)
+        (gradient,) = model.backpropagate(self._tensors, shell, [example.ids], start)
         with torch.enable_grad():
             if (embedded := model.begin(shell, example.ids).hidden).requires_grad:
                 embedded.backward(gradient)
@@ -95,11 +105,15 @@ class Distiller:
                 continue
             if "left" in tuned:
                 value = replace(value, correction=replace(value.correction, left=tuned.pop("left")))
-            results[name] = replace(value, **tuned).to("cpu")
+            whole, names = replace(value, **tuned).to("cpu"), self._modules[name]
+            rows = whole.rows // len(names)
+            for number, module in enumerate(names):
+                results[module] = take_rows(whole, slice(number * rows, (number + 1) * rows))
         return results
 
     def _tensors(self, part: int) -> Tensors:
-        return self._student.assemble(part, self._floats_of)
+        own = self._student.assemble(part, self._floats_of)
+        return self._model.floats(part, but=own) | own
 
     def _floats_of(self, name: str) -> Tensor:
         tuned = {kind: each.to(self._model.device) for kind, each in self._tuned(name).items()}
@@ -111,9 +125,9 @@ class Distiller:
         for kind, stored in _tunable(value := self._values[name]).items():
             if (change := self._changes.get((name, kind))) is not None:
                 unit = value.scales.float().abs().mean() if kind == "left" else stored
-                if kind == "scales":  # wider codes lie more steps from zero
-                    unit = unit.float() / 2 ** (value.bits - 4)
-                exact = stored + change * unit
+                if kind == "scales":
+                    unit = unit * self._paces[name]
+                exact = torch.addcmul(stored, change, unit)
                 tuned[kind] = exact + (exact.to(stored.dtype).nan_to_num() - exact).detach()
         return tuned
 
@@ -138,6 +152,12 @@ def _logits(
     for sample in range(hidden.shape[-3]):
         own, original = (each.narrow(-3, sample, 1) for each in (hidden, target))
         yield model.logits(floats, original.to(model.device)), model.logits(shell, own)
+
+
+def _paces(matrix: QuantizedMatrix, are_tuned: list[bool]) -> Tensor:
+    """Give a factor for the changes to each row's scales. Wider codes lie more steps from zero."""
+    paces = torch.tensor(are_tuned, dtype=torch.float32) / 2 ** (matrix.bits - 4)
+    return paces.repeat_interleave(matrix.rows // len(paces))[:, None].to(matrix.device)
 
 
 def _tunable(value: QuantizedMatrix | Tensor) -> dict[str, Tensor]:

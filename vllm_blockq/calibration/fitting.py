@@ -4,9 +4,10 @@ Each matrix is first moved part of the way to the one that would give the float 
 the quantized model's inputs. Then it is rounded with error feedback.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -15,8 +16,8 @@ from torch import Tensor
 from blockq_kernels import QuantizedMatrix
 from blockq_kernels.quantizers.feedback import Feedback
 from blockq_kernels.quantizers.low_rank import quantize_corrected
-from blockq_kernels.slicing import take_rows
-from vllm_blockq.calibration.layered import SHELL, Batch
+from blockq_kernels.slicing import stack, take_rows
+from vllm_blockq.calibration.layered import SHELL, Batch, memory_of
 from vllm_blockq.calibration.student import Slot, Student, Values
 from vllm_blockq.calibration.tracing import Trace, inputs_of
 
@@ -25,6 +26,9 @@ _LEAST_SENSITIVITY = 0.1  # of the mean, as one pass gives a rough estimate
 _RUN_TOKENS = 4096  # that are widened to float32 at once
 _RARE = 0.25  # an expert with fewer routes than this for each column is left as it is
 _HELD_OUT = 8  # one in so many of an expert's tokens judges its result
+# Experts are rounded together while their scratch fits in this share of a GPU, or a CPU's bytes.
+_GPU_SHARE, _CPU_BYTES = 0.125, 1 << 27
+_SCRATCH_BYTES = 32  # for each weight and each second moment
 
 Matrices = dict[str, QuantizedMatrix]
 
@@ -46,6 +50,23 @@ class Inputs:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         missed = None if self.missed is None else change(self.missed)
         return Inputs(change(self.quantized), change(self.original), missed)
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Some of an expert's tokens, and their weights."""
+
+    tokens: Tensor
+    weights: Tensor
+
+    def __getitem__(self, places: Tensor | slice) -> "Routes":
+        return Routes(self.tokens[places], self.weights[places])
+
+    def split(self) -> tuple["Routes", "Routes"]:
+        """Give those to fit to, and those that judge. A mask would wait for the device."""
+        held_out = self[::_HELD_OUT]
+        rest = torch.arange(len(self.tokens) - len(held_out.tokens), device=self.tokens.device)
+        return self[rest + rest // (_HELD_OUT - 1) + 1], held_out
 
 
 def fit_head(student: Student, values: Values, last_hidden: Sequence[Tensor]) -> Matrices:
@@ -78,19 +99,18 @@ class LayerFit:
     def run(self, plain: Values, sensitivities: Sequence[Mapping[str, Tensor]]) -> Matrices:
         """Fit each matrix that the layer's forward pass calls. `plain` has the formats."""
         fitted: Matrices = {}
-
-        def rounded(name: str) -> Tensor:
-            return self._student.floats_of(fitted[name])
-
         for group in self._original.groups(self._slots):
             if group[0].is_stack:
                 fitted |= self._fit_experts(group, plain, sensitivities)
             else:
                 inputs = self._inputs_of(group)
                 inputs = inputs.weighed(_token_weights(group, sensitivities, inputs.quantized))
-                weights = {s.name: s.upright(self._floats[s.parameter])[0] for s in group}
-                fitted |= _fit(weights, inputs, plain)
-            self._quantized.tensors.update({s.parameter: s.assemble(rounded) for s in group})
+                weights = {s.name: s.upright(self._floats[s.parameter]) for s in group}
+                fitted |= _fit(weights, [inputs], plain)
+                del inputs  # before the next are gathered
+            for slot in group:
+                rounded = self._student.floats_of(slot.joined(fitted))
+                self._quantized.tensors[slot.parameter] = slot.assemble(rounded)
         return fitted
 
     def _inputs_of(self, group: list[Slot]) -> Inputs:
@@ -112,35 +132,70 @@ class LayerFit:
         inputs = Inputs(hidden, self._original.inputs(layer)[0])
         importance = _token_weights(slots, sensitivities, hidden)
         shares = shares.float() / shares.float().square().mean().sqrt()
-        routes = _tokens_of(len(up.modules), ids, shares, hidden.shape[1])
-        for expert, (tokens, weights) in enumerate(routes):
-            if (ids == expert).sum() < _RARE * hidden.shape[1]:
+        routes = _routes_of(len(up.modules), ids, shares, importance, hidden.shape[1])
+        for expert in range(len(up.modules)):
+            if expert not in routes:
                 self.rare += (names := up.modules[expert] + down.modules[expert])
                 fitted |= {name: plain[name] for name in names}
-                continue
-            x = inputs[tokens]
-            for slot in (up, down):
-                names, stack = slot.modules[expert], slot.upright(self._floats[slot.parameter])
-                parts = dict(zip(names, stack[expert].chunk(len(names)), strict=True))
-                fitted |= self._better(parts, x.weighed(weights * importance[tokens]), plain)
-                if slot is up:
-                    rounded = torch.cat([self._student.floats_of(fitted[name]) for name in names])
-                    sums = x.quantized @ rounded.T, x.original @ stack[expert].T
-                    x = Inputs(*map(activate, sums))
+        ups, downs = (slot.upright(self._floats[slot.parameter]) for slot in (up, down))
+
+        def into_up(_: int, own: Routes) -> Inputs:
+            return inputs[own.tokens].weighed(own.weights)
+
+        def into_down(rounded: Tensor, original: Tensor, number: int, own: Routes) -> Inputs:
+            x = inputs[own.tokens]
+            sums = x.quantized @ rounded[number].T, x.original @ original[number].T
+            return Inputs(*map(activate, sums)).weighed(own.weights)
+
+        size = min(_experts_at_once(ups), _experts_at_once(downs))
+        for start in range(0, len(routes), size):
+            experts = list(routes)[start : start + size]
+            own, original = [routes[expert].split() for expert in experts], ups[experts]
+            modules = [up.modules[expert] for expert in experts]
+            chosen, rounded = self._better(modules, original, own, into_up, plain)
+            modules = [down.modules[expert] for expert in experts]
+            into = partial(into_down, rounded, original)
+            fitted |= chosen | self._better(modules, downs[experts], own, into, plain)[0]
         return fitted
 
-    def _better(self, weights: dict[str, Tensor], inputs: Inputs, plain: Values) -> Matrices:
-        is_held_out = torch.arange(len(inputs.quantized), device=inputs.quantized.device)
-        is_held_out = is_held_out % _HELD_OUT == 0
-        held_out = inputs[is_held_out]
-        expected = held_out.original @ torch.cat([*weights.values()]).T
+    def _better(
+        self,
+        modules: list[list[str]],
+        weights: Tensor,
+        routes: list[tuple[Routes, Routes]],
+        inputs_of: Callable[[int, Routes], Inputs],
+        plain: Values,
+    ) -> tuple[Matrices, Tensor]:
+        """Fit some experts' [expert, N, K]. Give each one's better matrices, and their floats."""
+        taught = (inputs_of(number, own) for number, (own, _) in enumerate(routes))
+        names = [name for expert in modules for name in expert]
+        (whole,) = _fit({names[0]: weights}, taught, plain).values()
+        old, new = (
+            self._student.floats_of(each).unflatten(0, (len(modules), -1))
+            for each in (stack([plain[name] for name in names]), whole)
+        )
+        verdicts = []
+        for number, (_, held_out) in enumerate(routes):
+            x = inputs_of(number, held_out)
+            expected = x.original @ weights[number].T
+            before, after = (
+                (x.quantized @ each[number].T - expected).float().norm() for each in (old, new)
+            )
+            verdicts.append(after < before)
+        wins = torch.stack(verdicts)
 
-        def error(matrices: Values) -> float:
-            rounded = torch.cat([self._student.floats_of(matrices[name]) for name in weights])
-            return float((held_out.quantized @ rounded.T - expected).float().norm())
+        chosen, whole = Matrices(), whole.to("cpu")
+        places = torch.arange(whole.rows).view(len(modules), len(modules[0]), -1)
+        for expert, own_places, has_won in zip(modules, places, wins.tolist(), strict=True):
+            for name, rows in zip(expert, own_places, strict=True):
+                chosen[name] = take_rows(whole, rows) if has_won else plain[name]
+        return chosen, new.where(wins[:, None, None], old)
 
-        uncalibrated = {name: plain[name] for name in weights}
-        return min(uncalibrated, _fit(weights, inputs[~is_held_out], plain), key=error)
+
+def _experts_at_once(weights: Tensor) -> int:
+    _, rows, columns = weights.shape
+    room = _CPU_BYTES if weights.is_cpu else _GPU_SHARE * memory_of(weights.device)
+    return max(int(room / (_SCRATCH_BYTES * (rows + columns) * columns)), 1)
 
 
 def _token_weights(
@@ -156,35 +211,53 @@ def _token_weights(
     return (total / total.mean()).nan_to_num_(0, 0).add_(_LEAST_SENSITIVITY).sqrt_()
 
 
-def _tokens_of(
-    experts: int, ids: Tensor, shares: Tensor, columns: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each expert's tokens and their weights: its routes, and a light sample of all tokens.
+def _routes_of(
+    experts: int, ids: Tensor, shares: Tensor, importance: Tensor, columns: int
+) -> dict[int, Routes]:
+    """For each expert that is not rare: its routes, and a light sample of all tokens.
 
     The sample steadies an expert that has few routes.
     """
-    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
-    sample = order[: 2 * columns].to(ids.device)
-    light = shares.new_full(sample.shape, 0.25)
-    for expert in range(experts):
-        tokens, places = (ids == expert).nonzero(as_tuple=True)
-        yield torch.cat([tokens, sample]), torch.cat([shares[tokens, places], light])
+    shuffled = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+    sample = shuffled[: 2 * columns].to(ids.device)
+    light = 0.25 * importance[sample]
+    rising, order = ids.flatten().long().sort(stable=True)
+    tokens = order // ids.shape[1]
+    weights = shares.flatten()[order] * importance[tokens]
+    starts = torch.searchsorted(rising, torch.arange(experts + 1, device=ids.device)).tolist()
+    return {
+        expert: Routes(torch.cat([tokens[own], sample]), torch.cat([weights[own], light]))
+        for expert, own in enumerate(map(slice, starts, starts[1:]))
+        if own.stop - own.start >= _RARE * columns
+    }
 
 
-def _fit(weights: dict[str, Tensor], inputs: Inputs, plain: Values) -> Matrices:
-    """Quantize matrices of one input. Those of one format go as one, in a single pass."""
-    x, fitted = inputs.quantized, {}
-    feedback = Feedback(_moments(x, x))
+def _fit(weights: dict[str, Tensor], inputs: Iterable[Inputs], plain: Values) -> Matrices:
+    """Quantize matrices of one input. Those of one format go as one, in a single pass.
+
+    Weights are [expert, N, K], with inputs for each expert. Several experts must come under one
+    name, and give one tall matrix.
+    """
+    whole = torch.cat([*weights.values()], dim=1)
+    experts, _, columns = whole.shape
+    hessians = whole.new_empty(experts, columns, columns, dtype=torch.float32)
+    missed = whole.new_empty(whole.shape, dtype=torch.float32)
+    for number, own in enumerate(inputs):
+        hessians[number] = _moments(x := own.quantized, x)
+        if own.missed is not None:
+            missed[number] = _moments(own.missed, x)
+        else:
+            missed[number] = whole[number].float() @ _moments(own.original - x, x)
+    feedback = Feedback(hessians)
+    aims = feedback.solve(missed.flatten(0, 1)).mul_(_REFIT).add_(whole.flatten(0, 1))
+    del hessians, missed
+    heights, fitted = {name: experts * each.shape[1] for name, each in weights.items()}, {}
     for kind, run in groupby(weights, lambda n: (plain[n].format, plain[n].scales.dtype)):
         names = list(run)
-        weight = torch.cat([weights[name] for name in names])
-        if inputs.missed is not None:
-            missed = _moments(inputs.missed, x)
-        else:
-            missed = weight.float() @ _moments(inputs.original - x, x)
-        whole, start = feedback.quantize(weight + _REFIT * feedback.solve(missed), *kind), 0
+        height = sum(heights[name] for name in names)
+        matrix, aims, start = feedback.quantize(aims[:height], *kind), aims[height:], 0
         for name in names:
-            fitted[name] = take_rows(whole, slice(start, start := start + len(weights[name])))
+            fitted[name] = take_rows(matrix, slice(start, start := start + heights[name]))
     return fitted
 
 

@@ -4,7 +4,7 @@ A *part* is a decoder layer, by its number, or the SHELL: all that lies around t
 given the part's tensors, so one skeleton runs both the float and the quantized model.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -16,6 +16,7 @@ from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 SHELL = -1
+_SMALL = 1 << 21  # bytes of a tensor that stays on the device, as each upload waits for that
 
 Tensors = dict[str, Tensor]  # by their names within a part
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a layer's arguments, but for its hidden states
@@ -59,6 +60,7 @@ class LayeredModel:
         for number, layer in enumerate(self.layers):
             stack[number] = _StandIn(layer, number, self)
         self._extras: dict[int, int | None] = {}  # what each layer returns after its hidden states
+        self._small: dict[Tensor, Tensor] = {}
 
     def part(self, part: int) -> nn.Module:
         module: nn.Module = self.shell if part == SHELL else self.layers[part]
@@ -67,7 +69,7 @@ class LayeredModel:
     def floats(self, part: int, but: Collection[str] = ()) -> Tensors:
         """The float model's tensors, on the device."""
         named = chain(self.part(part).named_parameters(), self.part(part).named_buffers())
-        return {name: tensor.to(self.device) for name, tensor in named if name not in but}
+        return {name: self._upload(tensor) for name, tensor in named if name not in but}
 
     def begin(self, shell: Tensors, ids: Tensor) -> Batch:
         """Embed some samples, and note the masks and positions that each layer will get."""
@@ -107,25 +109,37 @@ class LayeredModel:
         self,
         tensors_of: Callable[[int], Tensors],
         shell: Tensors,
-        ids: Tensor,
-        start: Callable[[Tensor], None],
-    ) -> Tensor | None:
-        """Carry the gradient that `start` gives the last hidden states back to the first.
+        ids: Sequence[Tensor],
+        start: Callable[[int, Tensor], None],
+        after_layer: Callable[[int], None] = lambda _: None,
+    ) -> list[Tensor | None]:
+        """Carry the gradient that `start` gives each batch's last hidden states back to the first.
 
-        Only the layers' inputs are kept, so each layer comes to the device and runs twice.
+        Only the layers' inputs are kept, so each layer comes to the device and runs twice. Both
+        callbacks get the batch's index. Tensors that need gradients serve only one batch.
         """
-        batches = [self.begin(shell, ids)]
+        inputs = [[self.begin(shell, each) for each in ids]]
         for number in range(len(self.layers)):
-            batches.append(self.advance(number, tensors_of(number), batches[-1]))
+            tensors = tensors_of(number)
+            inputs.append([self.advance(number, tensors, batch) for batch in inputs[-1]])
+            del tensors  # before the next are made
         # On a GPU, the other kernels of attention add up their gradients in any order.
         attention = sdpa_kernel(SDPBackend.MATH) if self.device.type == "cuda" else nullcontext()
         with torch.enable_grad(), attention:
-            start(hidden := batches.pop().hidden.requires_grad_())
-            for number, batch in reversed(list(enumerate(batches))):
-                gradient, hidden = hidden.grad, batch.hidden.detach().requires_grad_()
-                output = self.advance(number, tensors_of(number), Batch(hidden, batch.calls))
-                torch.autograd.backward(output.hidden, gradient)
-        return hidden.grad
+            gradients = []
+            for index, batch in enumerate(inputs.pop()):
+                start(index, batch.hidden.requires_grad_())
+                gradients.append(batch.hidden.grad)
+            for number in reversed(range(len(self.layers))):
+                tensors = tensors_of(number)
+                for index, batch in enumerate(inputs.pop()):
+                    hidden = batch.hidden.detach().requires_grad_()
+                    output = self.advance(number, tensors, Batch(hidden, batch.calls))
+                    torch.autograd.backward(output.hidden, gradients[index])
+                    gradients[index] = hidden.grad
+                    after_layer(index)
+                del tensors
+        return gradients
 
     def require_faithful(self, ids: Tensor) -> None:
         """Refuse a model that does more between its layers than pass the hidden states on."""
@@ -150,6 +164,13 @@ class LayeredModel:
         if not torch.equal(found, expected):
             raise refusal
 
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes > _SMALL:
+            return tensor.to(self.device)
+        if tensor not in self._small:
+            self._small[tensor] = tensor.to(self.device)
+        return self._small[tensor]
+
     def _as_output(self, number: int, hidden: Tensor) -> Any:
         extras = self._extras[number]
         return hidden if extras is None else (hidden, *[None] * extras)
@@ -162,6 +183,13 @@ class LayeredModel:
         inputs = {"input_ids": ids.to(self.device), "use_cache": False}
         logits: Tensor = functional_call(self.shell, shell, (), inputs).logits
         return logits
+
+
+def memory_of(device: torch.device) -> float:
+    """Count all of a GPU's bytes, so that a result does not depend on what else runs there."""
+    if device.type == "cpu":
+        return float("inf")
+    return float(torch.cuda.get_device_properties(device).total_memory)
 
 
 def _decoder_layers(model: Any) -> nn.ModuleList:

@@ -68,7 +68,7 @@ class Schedule:
             Stage.QUANTIZING: 1.5 * search,
             Stage.WRITING: 3 * layers * self.batches * self.is_written,
             Stage.READING: layers * self.batches,
-            Stage.WEIGHING: (3 * layers + 6 * head + 2 * uploads) * self.fitted,
+            Stage.WEIGHING: (3 * layers + 6 * head) * self.fitted + 2 * uploads,
             Stage.FITTING: 2 * search + 9 * layers * self.fitted,
             Stage.DISTILLING: (4.5 * layers + 6 * head) * self.distilling_steps,
             Stage.CHECKING: 3 * (layers + 3 * head) * (self.batches - self.taught),

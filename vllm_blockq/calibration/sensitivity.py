@@ -4,6 +4,7 @@ That is the trace of the output's Fisher information, which one backward pass es
 a few huge inputs that matter little would decide a matrix's rounding.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -14,13 +15,16 @@ from vllm_blockq.calibration.layered import SHELL
 from vllm_blockq.calibration.student import Student
 
 
-def sensitivities(student: Student, ids: Tensor, seed: int) -> dict[str, Tensor]:
-    """Give a number for each token of a batch, by the name of each slot in a decoder layer."""
-    model, found = student.model, dict[str, Tensor]()
-    shell, chance = model.floats(SHELL), torch.Generator(model.device).manual_seed(seed)
+def sensitivities(
+    student: Student, ids: Sequence[Tensor], seeds: Sequence[int]
+) -> list[dict[str, Tensor]]:
+    """Give a number for each token of each batch, by the name of each slot in a decoder layer."""
+    model, shell = student.model, student.model.floats(SHELL)
+    found, latest = [dict[str, Tensor]() for _ in ids], dict[str, Tensor]()
 
-    def start(hidden: Tensor) -> None:
+    def start(index: int, hidden: Tensor) -> None:
         """Send back a random vector whose covariance is the Fisher information of the logits."""
+        chance = torch.Generator(model.device).manual_seed(seeds[index])
         for sample in hidden.split(1, dim=-3):
             logits = model.logits(shell, sample)
             chances = logits.detach().softmax(-1, torch.float32)
@@ -29,7 +33,11 @@ def sensitivities(student: Student, ids: Tensor, seed: int) -> dict[str, Tensor]
             logits.backward((noise - chances * noise.sum(-1, keepdim=True)).to(logits.dtype))
 
     def note(name: str, gradient: Tensor) -> None:
-        found[name] = gradient.float().square().sum(-1).flatten()
+        latest[name] = gradient.float().square().sum(-1).flatten()
+
+    def collect(index: int) -> None:
+        found[index] |= latest
+        latest.clear()
 
     def watch(name: str, _: nn.Module, __: object, output: Tensor) -> None:
         if output.requires_grad:
@@ -39,5 +47,5 @@ def sensitivities(student: Student, ids: Tensor, seed: int) -> dict[str, Tensor]
         for number in range(len(model.layers)):
             for slot in student.slots[number]:
                 hooks.enter_context(slot.layer.register_forward_hook(partial(watch, slot.name)))
-        model.backpropagate(model.floats, shell, ids, start)
+        model.backpropagate(model.floats, shell, ids, start, collect)
     return found

@@ -1,5 +1,6 @@
 """The stages of one calibration, in order. Each takes up what the journal has of it."""
 
+import gc
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
@@ -13,7 +14,7 @@ from vllm_blockq.calibration.clock import Clock, say
 from vllm_blockq.calibration.distilling import Distiller, Example, mean_divergence
 from vllm_blockq.calibration.fitting import LayerFit, fit_head
 from vllm_blockq.calibration.journal import Journal
-from vllm_blockq.calibration.layered import SHELL
+from vllm_blockq.calibration.layered import SHELL, memory_of
 from vllm_blockq.calibration.schedule import ROUND, Schedule, Stage
 from vllm_blockq.calibration.sensitivity import sensitivities
 from vllm_blockq.calibration.student import Student, Values
@@ -24,6 +25,7 @@ from vllm_blockq.checkpoint.formats.base import Checkpoint
 
 # Shares of a GPU's memory: for a float model that writes, and for what distilling keeps there.
 _WRITER_SHARE, _RESIDENT_SHARE = 0.7, 0.4
+_WEIGHING_SHARE = 0.125  # for the inputs of all layers, which wait for their gradients
 _SAVE_SECONDS = 120
 
 
@@ -52,7 +54,7 @@ class Steps:
         self, author: Author, load: Callable[[Folder], Any], original: Folder, packed: Folder
     ) -> Tensor:
         """Writing needs all layers for every token, so a model that does not fit writes packed."""
-        schedule, journal, memory = self._schedule, self._journal, _memory_of(self._model.device)
+        schedule, journal, memory = self._schedule, self._journal, memory_of(self._model.device)
         fits = self.student.weights * self.student.dtype.itemsize < _WRITER_SHARE * memory
         writer = cache(lambda: load(original if fits else packed).to(self._model.device))
         size = journal.once("round", lambda: samples_at_once(writer(), schedule.tokens, memory))
@@ -63,7 +65,10 @@ class Steps:
         def write(number: int) -> Tensor:
             return author.write(writer(), rounds[number].tolist(), schedule.tokens, seeds[number])
 
-        return torch.cat(self._in_rounds(Stage.WRITING, len(rounds), write))
+        samples = torch.cat(self._in_rounds(Stage.WRITING, len(rounds), write))
+        writer.cache_clear()
+        gc.collect()  # or a cycle of references could keep the writer on the device
+        return samples
 
     def run_in_float(self, ids: Sequence[Tensor]) -> list[Example]:
         rounds = [ids[start : start + ROUND] for start in range(0, len(ids), ROUND)]
@@ -76,9 +81,7 @@ class Steps:
         student, model, journal, rare = self.student, self._model, self._journal, list[str]()
         targets = [example.target for example in examples]
         values = {**plain, **journal.once("head", partial(fit_head, student, plain, targets))}
-        weights = self._in_rounds(
-            Stage.WEIGHING, len(examples), lambda n: sensitivities(student, examples[n].ids, n)
-        )
+        weights = self._weigh(examples)
         quantized, original = (
             [model.begin(shell, example.ids) for example in examples]
             for shell in (student.tensors(SHELL, values), model.floats(SHELL))
@@ -104,7 +107,7 @@ class Steps:
     def distil(self, values: Values, rare: Collection[str], examples: Sequence[Example]) -> Values:
         """Rare experts and an untied embedding stay: most of their gradients would be noise."""
         journal, device, total = self._journal, self._model.device, self._schedule.distilling_steps
-        is_resident = Distiller.bytes_for(values) < _RESIDENT_SHARE * _memory_of(device)
+        is_resident = Distiller.bytes_for(values) < _RESIDENT_SHARE * memory_of(device)
         home = device if is_resident else torch.device("cpu")
         distiller = Distiller(self.student, values, {*rare, *self.student.lookups()}, home)
         done, saved = 0, time.monotonic()
@@ -123,15 +126,24 @@ class Steps:
         numbers = self._clock.count(Stage.CHECKING, len(candidates))
         return [mean_divergence(self.student, candidates[number], examples) for number in numbers]
 
+    def _weigh(self, examples: Sequence[Example]) -> list[dict[str, Tensor]]:
+        """On a GPU, batches share each layer's uploads. No result depends on how many do."""
+        model, at_once, ready = self._model, 1, dict[int, dict[str, Tensor]]()
+        if model.device.type != "cpu":
+            each = examples[0].target.nbytes * (len(model.layers) + 2)
+            at_once = max(int(_WEIGHING_SHARE * memory_of(model.device) / each), 1)
+
+        def weigh(number: int) -> dict[str, Tensor]:
+            if number not in ready:
+                numbers = range(len(examples))[number : number + at_once]
+                found = sensitivities(self.student, [examples[n].ids for n in numbers], numbers)
+                ready.update(zip(numbers, found, strict=True))
+            return ready.pop(number)
+
+        return self._in_rounds(Stage.WEIGHING, len(examples), weigh)
+
     def _in_rounds(self, stage: Stage, count: int, run: Callable[[int], Any]) -> list[Any]:
         steps = [f"{stage.name.lower()}-{number}" for number in range(count)]
         for number in self._clock.count(stage, count, sum(map(self._journal.has, steps))):
             self._journal.write(steps[number], run(number))
         return [self._journal.read(step) for step in steps]
-
-
-def _memory_of(device: torch.device) -> float:
-    """Count all of a GPU's bytes, so that a result does not depend on what else runs there."""
-    if device.type == "cpu":
-        return float("inf")
-    return float(torch.cuda.get_device_properties(device).total_memory)

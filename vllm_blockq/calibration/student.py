@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from blockq_kernels import QuantizedMatrix
+from blockq_kernels.slicing import stack
 from vllm_blockq.calibration.layered import SHELL, LayeredModel, Tensors
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.places import Place, Places
@@ -31,19 +32,26 @@ class Slot:
         return self.modules[0][0]
 
     @property
+    def names(self) -> list[str]:
+        return [name for expert in self.modules for name in expert]
+
+    @property
     def is_stack(self) -> bool:
         return hasattr(self.layer, "has_gate")
 
     def upright(self, parameter: Tensor) -> Tensor:
         """View the parameter as [expert, N, K]."""
-        stack = parameter if self.is_stack else parameter[None]
-        return stack.mT if self._is_transposed else stack
+        experts = parameter if self.is_stack else parameter[None]
+        return experts.mT if self._is_transposed else experts
 
-    def assemble(self, weights_of: Callable[[str], Tensor]) -> Tensor:
-        parts = [weights_of(name) for expert in self.modules for name in expert]
-        whole = (
-            torch.cat(parts).unflatten(0, (len(self.modules), -1)) if self.is_stack else parts[0]
-        )
+    def joined(self, values: Values) -> QuantizedMatrix:
+        """Give the matrices, which share a format, as one tall one."""
+        return stack([values[name] for name in self.names])
+
+    def assemble(self, whole: Tensor) -> Tensor:
+        """View the floats of the tall matrix as the parameter."""
+        if self.is_stack:
+            whole = whole.unflatten(0, (len(self.modules), -1))
         return whole.mT if self._is_transposed else whole
 
     @property
@@ -94,16 +102,23 @@ class Student:
         return [slot.name for slot in tables if slot.layer.weight is not head.weight]
 
     def tensors(self, part: int, values: Values) -> Tensors:
-        return self.assemble(part, lambda name: self.floats_of(values[name]))
+        joined = self.joined(part, values)
+        own = self.assemble(part, lambda name: self.floats_of(joined[name]))
+        return self.model.floats(part, but=own) | own
+
+    def joined(self, part: int, values: Values) -> dict[str, Any]:
+        """Give a part's gains, and one matrix for each slot, under its name."""
+        gains = {name: values[name] for name in self.gains[part].values()}
+        return gains | {slot.name: slot.joined(values) for slot in self.slots[part]}
 
     def assemble(self, part: int, floats_of: Callable[[str], Tensor]) -> Tensors:
-        """Give a part's tensors, from the floats for each stored name."""
-        own = {slot.parameter: slot.assemble(floats_of) for slot in self.slots[part]}
+        """Give the parameters that a part's slots and gains stand for, from the floats of each."""
+        own = {slot.parameter: slot.assemble(floats_of(slot.name)) for slot in self.slots[part]}
         for parameter, name in self.gains[part].items():
             own[parameter] = floats_of(name).to(
                 self.model.part(part).get_parameter(parameter).dtype
             )
-        return self.model.floats(part, but=own) | own
+        return own
 
     def floats_of(
         self,
@@ -116,9 +131,13 @@ class Student:
         if isinstance(value, Tensor):
             return value
         fields = value.fields(slice(None))
-        steps = fields.codes.to(self.dtype).sub_(fields.zeros[..., None])
+        # The steps stay integers: that is fewer bytes to pass over, and to keep for the gradient.
+        codes = fields.codes.short() if value.bits == 8 else fields.codes.view(torch.int8)
+        steps = codes.sub_(fields.zeros[..., None].to(codes.dtype))
         scales = (value.scales if scales is None else scales).to(self.dtype)
-        weights = (steps * scales[..., None]).flatten(1)[:, : value.columns]
+        weights = (steps * scales[..., None]).flatten(1)
+        if weights.shape[1] > value.columns:  # even a whole slice would copy its gradient
+            weights = weights[:, : value.columns]
         if (correction := value.correction) is None:
             return weights
         # With the mean as one more direction, the sum is rounded once.

@@ -83,7 +83,8 @@ class Trace:
         _, y, stream = self._follow(layer, self.batches[0])
         if y.shape != stream.shape:
             return None
-        noise = torch.randn(y.shape, generator=torch.Generator().manual_seed(0))
+        chance = torch.Generator(y.device).manual_seed(0)
+        noise = torch.randn(y.shape, generator=chance, device=y.device)
         nudge = noise.to(y) * stream.std()
         moved = (self._follow(layer, self.batches[0], nudge)[2] - stream).flatten().double()
         nudge = nudge.flatten().double()

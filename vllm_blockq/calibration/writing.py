@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Generator, Sequence
-from contextlib import nullcontext
 from dataclasses import astuple, dataclass
 from itertools import chain, cycle
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from vllm_blockq.evaluation.chats import STAND_IN, TIMELESS
@@ -18,6 +18,8 @@ from vllm_blockq.evaluation.windows import start_tokens
 CHAT_EVERY = 4  # one sample in so many is a chat
 _MOST_AT_ONCE, _CACHE_BYTES = 256, 4 << 30
 _CACHES = ("past_key_values", "cache_params")  # as Mamba calls its own
+# Not cuDNN's, which builds a plan for each new length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _QUESTION_TOKENS = 64  # after which the assistant gets its turn anyway
 
 # Yields a sample's next token, and is sent the one that the model would write after it.
@@ -60,7 +62,7 @@ class Author:
         columns, past = [[next(script) for script in scripts]], dict[str, Any]()
         while len(columns) < tokens:
             ids = torch.tensor(columns[-1], device=model.device)[:, None]
-            with _QueriesInGroups() if model.device.type == "cpu" else nullcontext():
+            with _QueriesInGroups() if model.device.type == "cpu" else sdpa_kernel(_ATTENTION):
                 output = model(input_ids=ids, use_cache=True, **past)
             past = {key: output[key] for key in _CACHES if key in output}
             written = _draw(output.logits[:, -1, : self._vocabulary], sampler)
