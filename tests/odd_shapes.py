@@ -55,7 +55,7 @@ def main(_):
     run_matrix(random_matrix(12345, 203, 4, 64, True, torch.float16, rank=8))
     run_matrix(random_matrix(1001, 2203, 2, 128, dtype=torch.float16))
     run_matrix(random_matrix(3001, 1101), token_counts=(129, 1100), bits=8)
-    run_matrix(random_matrix(6112, 200, 2, 16), gated=True, token_counts=(300,), bits=8)
+    run_matrix(random_matrix(6112, 200, 2, 16), gated=True, token_counts=(300, 1100), bits=8)
     run_experts(203, 77, activation_bits=8)
     run_experts(330, 136, bits=2, block_size=16, dtype=torch.float16)
     run_experts(1031, 32, bits=8, block_size=16, symmetric=True)

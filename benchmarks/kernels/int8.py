@@ -74,7 +74,7 @@ def build_shape(shape: str, token_counts: list[int]) -> Timer:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 128, 192, 256, 1024, 4096])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[64, 128, 256, 1024, 4096])
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU")

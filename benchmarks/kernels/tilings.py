@@ -12,7 +12,8 @@ from blockq_kernels.format import Format
 from blockq_kernels.heuristics.linear import choose_tiling, mma_candidates, wgmma_candidates
 from blockq_kernels.heuristics.tiling import Tiling
 from blockq_kernels.layout import Layout
-from blockq_kernels.ops.launch import as_input, gemm_variant
+from blockq_kernels.ops.launch import gemm_variant
+from blockq_kernels.ops.linear import Plan
 from blockq_kernels.ops.quantize_tokens import quantize_tokens, quantize_tokens_variant
 from blockq_kernels.runtime import jit
 from blockq_kernels.runtime.device import describe
@@ -45,9 +46,9 @@ def time_candidates(copies: list[PackedMatrix], tokens: int) -> dict[Tiling, flo
         x, scales = quantize_tokens(x, *jit.load([quantize_tokens_variant(layout, x.dtype)], 0))
     times = {}
     for tiling, kernel in zip(tilings, kernels, strict=True):
-        launch = partial(kernel.launch, tiling.output_tiles(layout.rows, tokens))
-        rest = (as_input(x, tiling), None, None, y, tokens, layout.rows, scales)
-        times[tiling] = microseconds([partial(launch, w.data, *rest) for w in copies], 3)
+        plan = Plan(layout, layout.rows, ((tokens, tiling, kernel),), None, None, None)
+        calls = [partial(plan.multiply, y, x, w.data, None, None, scales) for w in copies]
+        times[tiling] = microseconds(calls, 3)
     return times
 
 

@@ -34,9 +34,8 @@ from blockq_kernels.layout import (
 OPERAND_COLUMNS = 32  # of one tensor core step, to which both sides are padded
 
 _TOP = 127
-_UNIT = 2**-10  # in which the kernels count rotated codes
+_ONE = 256  # an INT8 step, in the kernels' fixed point
 _LEAST_PEAK = 2**-100  # a row of zeros needs a scale too
-_LARGEST_RATIO = torch.finfo(torch.float16).max
 
 
 def rotated_run(format: Format) -> int:
@@ -66,7 +65,7 @@ def fold_rows(weight: PackedMatrix, rows: slice) -> tuple[Tensor, Tensor]:
     codes, scales = _rotated_codes(read_rows(weight, rows), weight)
     gains = gains_of(weight, rows)
     # The product of two rotated sides is four times too large.
-    return _folded(codes, scales, gains).flatten(1), _divided(1 / _UNIT / 4, gains)
+    return _folded(codes, scales, gains, weight).flatten(1), _divided(_ONE / 4, gains)
 
 
 def with_gains(weight: PackedMatrix) -> PackedMatrix:
@@ -74,10 +73,9 @@ def with_gains(weight: PackedMatrix) -> PackedMatrix:
     layout = replace(weight.layout, activation_bits=8)
     gains = weight.data.new_ones(layout.strips * STRIP_ROWS, dtype=torch.float32)
     for rows, codes, scales in _rotated_chunks(weight):
-        # Counting a lone 1 as 2 keeps the ratio of every block that is not all zeros within FP16.
         peaks = codes.abs().amax(-1, keepdim=True)
-        peaks = peaks.clamp(min=2).mul_(peaks > 0).mul_(scales.abs()).amax((1, 2))
-        gains[rows] = _divided(_TOP / _UNIT, peaks.clamp_(min=_LEAST_PEAK))
+        room = _TOP * _ONE - peaks * _ratio_steps(weight, len(codes)) / 2  # if a ratio rounds up
+        gains[rows] = room.div_(peaks.mul_(scales.abs()).clamp_(min=_LEAST_PEAK)).amin((1, 2))
     return with_gain_section(weight, gains)
 
 
@@ -97,7 +95,7 @@ def folding_error(weights: Iterable[PackedMatrix]) -> float:
     for weight in weights:
         for rows, codes, scales in _rotated_chunks(weight):
             gains, exact = gains_of(weight, rows), codes * scales
-            folded = _folded(codes, scales, gains).div_(gains[:, None, None] * _UNIT)
+            folded = _folded(codes, scales, gains, weight).div_(gains[:, None, None] / _ONE)
             errors.append(folded.sub_(exact).square_().mean((1, 2)).sum())
             typical.append(exact.square_().mean(-1).median(-1).values.sum())
     error = torch.stack(errors).sum()
@@ -119,9 +117,20 @@ def _rotated_codes(fields: Fields, weight: PackedMatrix) -> tuple[Tensor, Tensor
     return codes, F.pad(scales, (0, codes.shape[1] - scales.shape[1]))[..., None]
 
 
-def _folded(codes: Tensor, scales: Tensor, gains: Tensor) -> Tensor:
-    ratios = (scales * gains[:, None, None]).clamp_(-_LARGEST_RATIO, _LARGEST_RATIO).half()
-    return (codes * (ratios.float() * _UNIT)).round_()
+def _folded(codes: Tensor, scales: Tensor, gains: Tensor, weight: PackedMatrix) -> Tensor:
+    """Two neighbouring weights share a 32-bit sum, in which a negative first one borrows."""
+    steps = _ratio_steps(weight, len(codes))
+    # A block of zeros may have any scale, and 0 * inf is NaN.
+    ratios = (scales * (gains[:, None, None] / steps)).round_().mul_(steps).nan_to_num_()
+    fixed = (codes * ratios).add_(_ONE / 2)
+    fixed[..., 1::2] -= 1 + (fixed[..., ::2] < 0)
+    return fixed.div_(_ONE).floor_()
+
+
+def _ratio_steps(weight: PackedMatrix, rows: int) -> Tensor:
+    """As [row, 1, 1]. The kernels leave the codes of a strip's last eight rows shifted."""
+    is_shifted = torch.arange(rows, device=weight.data.device) % STRIP_ROWS >= STRIP_ROWS // 2
+    return 2.0 ** (is_shifted[:, None, None] * (weight.layout.format.bits % 8))
 
 
 def _divided(numerator: float, denominators: Tensor) -> Tensor:

@@ -110,6 +110,8 @@ def moe(
         hidden = apply_epilogue(layout.epilogue, *branches).to(x.dtype).float()
         down = PackedMatrix(experts.down[expert], layout.down)
         outputs = linear(hidden, down, down_bias, int8=int8)
+        if int8:  # whose own error is ten times that of this
+            outputs = outputs.bfloat16().float()
         y.index_add_(0, tokens, outputs * (1 if layout.weigh_input else weight))
     return y.to(x.dtype)
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blockq_kernels.ops import add_norm, embedding, launch, linear, moe
+from blockq_kernels.ops import add_norm, embedding, launch, linear, moe, persistent
 from blockq_kernels.runtime import device, jit
 
 
@@ -29,7 +29,7 @@ def described_as(monkeypatch, **changes):
         moe.plan_for.cache_clear()
 
     card = replace(device.describe(0), **changes)
-    for module in (jit, launch, linear, moe):
+    for module in (jit, launch, linear, moe, persistent):
         monkeypatch.setattr(module, "describe", lambda index: card)
     monkeypatch.setattr(jit, "_loaded", {})
     forget_plans()

@@ -13,7 +13,7 @@ import pytest
 import torch
 from cuda.bindings import nvrtc
 
-from blockq_kernels.epilogue import FUNCTIONS, GATED_SILU, Epilogue
+from blockq_kernels.epilogue import FUNCTIONS, GATED_SILU, IDENTITY, Epilogue
 from blockq_kernels.experts import ExpertsLayout
 from blockq_kernels.format import WIDTHS, Format
 from blockq_kernels.heuristics.linear import choose_tiling
@@ -82,7 +82,9 @@ def int8_variants(target, layout):
 
 def assert_every_kernel_compiles_and_fits(variants, target):
     assert max(variant.shared_bytes for variant in variants) <= CARDS[target].shared_bytes
-    assert {f"{v.name}.cu" for v in variants} == {n for n in jit._sources() if n.endswith(".cu")}
+    kernels = {name.removesuffix(".cu") for name in jit._sources() if name.endswith(".cu")}
+    absent = set() if CARDS[target].has_wgmma else {"persistent_gemm"}
+    assert {variant.name for variant in variants} == kernels - absent
     with ThreadPoolExecutor() as pool:
         assert all(
             i.startswith(ELF) for i in pool.map(jit.build, variants, itertools.repeat(target))
@@ -120,11 +122,14 @@ def barriers_of(variant, target):
     return int(re.search(r"used (\d+) barriers", report_on(variant, target))[1])
 
 
-@pytest.mark.parametrize("tokens", [192, 4096])
-def test_the_int8_loop_neither_spills_nor_serializes_its_wgmmas(tokens):
-    layout = Layout(6144, 4096, Format(4, 32, False), torch.bfloat16, 8)
-    tiling = choose_tiling(layout, tokens, CARDS["sm_90a"], activation_bits=8)
-    report = report_on(gemm_variant("linear", layout, tiling, torch.bfloat16), "sm_90a")
+@pytest.mark.parametrize(
+    ("tokens", "epilogue", "bits"),
+    [(192, IDENTITY, 8), (4096, GATED_SILU, 8), (4096, IDENTITY, 16)],
+)
+def test_a_large_batch_neither_spills_nor_serializes_its_wgmmas(tokens, epilogue, bits):
+    layout = Layout(6144, 4096, Format(4, 32, False), torch.bfloat16, bits)
+    tiling = choose_tiling(layout, tokens, CARDS["sm_90a"], epilogue, bits)
+    report = report_on(gemm_variant("linear", layout, tiling, torch.bfloat16, epilogue), "sm_90a")
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report
 

@@ -28,12 +28,24 @@ def test_the_rotation_is_a_hadamard_matrix_within_a_run(run):
 
 
 @given(matrices(HALF_TYPES))
-def test_a_folded_weight_is_the_nearest_int8_but_for_its_ratio_in_fp16(matrix):
+def test_a_folded_weight_is_the_nearest_int8_but_for_its_ratio_in_fixed_point(matrix):
     weight, run = pack(matrix, activation_bits=8), min(matrix.block_size, 32)
     folded, scales = fold_rows(weight, slice(0, matrix.rows))
     exact = rotate(dequantize(matrix.to(dtype=torch.float32)), run) / (4 * scales)[:, None]
     assert folded.abs().max() <= 127
-    assert (folded - exact).abs().max() <= 0.5 + 127 * 2**-11
+    unscaled = replace(matrix, scales=torch.ones_like(matrix.scales), correction=None)
+    codes = rotate(dequantize(unscaled.to(dtype=torch.float32)), run).abs()
+    # A ratio has 8 bits of fraction, less those by which a row's codes are shifted.
+    shifts = (torch.arange(matrix.rows)[:, None] % 16 >= 8) * (matrix.bits % 8)
+    assert ((folded - exact).abs() <= 0.5 + 2 / 256 + codes * 2.0 ** (shifts - 9) + 2**-14).all()
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_folding_has_no_bias_for_a_mean_of_the_inputs_to_meet(bits):
+    matrix = quantize(randn(64, 8192), bits)
+    folded, scales = fold_rows(pack(matrix, activation_bits=8), slice(0, 64))
+    errors = folded - rotate(dequantize(matrix), 32) / (4 * scales)[:, None]
+    assert errors.view(4, 2, -1).mean((0, 2)).abs().max() < 0.004  # ties all one way give 1 / 32
 
 
 @given(matrices(HALF_TYPES))

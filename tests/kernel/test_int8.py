@@ -7,16 +7,15 @@ import torch
 
 from blockq_kernels import PackedMatrix, linear, pack, quantize, reference
 from blockq_kernels.epilogue import GATED_SILU, IDENTITY
-from blockq_kernels.heuristics.linear import MOST_16_BIT_TOKENS
 from blockq_kernels.heuristics.tiling import Tiling
 from blockq_kernels.ops.add_norm import add_norm
 from blockq_kernels.ops.moe import moe
 from blockq_kernels.ops.norm_linear import norm_linear
 from emulator import emulated, needs_compiler
-from support.matrices import CARDS, FORMATS, MANY_TOKENS, randn, random_matrix
+from support.matrices import CARDS, FORMATS, HALF_TYPES, MANY_TOKENS, randn, random_matrix
 from support.mixtures import random_experts, random_routes
 
-MANY = MOST_16_BIT_TOKENS + 3
+MANY = 131  # enough for INT8, and for the persistent kernel
 gpu = pytest.mark.gpu
 
 
@@ -101,7 +100,7 @@ def test_every_format_on_a_gpu(bits, dtype, symmetric, block_size):
 @pytest.mark.parametrize(("rows", "columns"), [(2048, 8192), (6144, 2560), (12345, 1000)])
 def test_the_tilings_of_real_layers(device, rows, columns):
     matrix = random_matrix(rows, columns, device=device)
-    for tokens in (MANY, 256, 300, 400, *MANY_TOKENS):
+    for tokens in (65, 100, MANY, 256, 300, 400, *MANY_TOKENS):
         check_linear(matrix, tokens)
 
 
@@ -137,7 +136,7 @@ def test_rows_and_blocks_of_zeros_and_of_any_size(device):
     floats[7], floats[:, 32:64] = 0, 0
     matrix = quantize(floats.to(device, torch.bfloat16))
     matrix.scales[:, 1] = 1e30  # of a block of zeros, which another tool may leave at any value
-    weight, x = pack(matrix, activation_bits=8), randn(MANY, 203, dtype=torch.bfloat16)
+    weight, x = pack(matrix, activation_bits=8), randn(MANY, 203, dtype=torch.bfloat16, seed=1)
     y = linear(x.to(device), weight, activation_bits=8).cpu().double()
     exact = reference.linear(x.float(), on_cpu(weight), None).double()
     assert ((y - exact).norm(dim=0) <= 0.015 * exact.norm(dim=0)).all()
@@ -156,12 +155,14 @@ def test_a_norm_that_writes_codes_gives_the_bits_of_two_steps(device, tokens, co
 
 
 @pytest.mark.parametrize(
-    "case", ["bias", "weighed inputs", "smaller groups", "mapped", "reordered", "chunks"]
+    "case",
+    ["bias", "weighed inputs", "smaller groups", "larger groups", "mapped", "reordered", "chunks"],
 )
 def test_experts(device, case, monkeypatch):
     options = {"bias": {"bias": True}, "weighed inputs": {"weigh_input": True, "block_size": 16}}
     experts = random_experts(3, 2, 203, 77, device, activation_bits=8, **options.get(case, {}))
-    x, ids, weights = random_routes(90 if case == "smaller groups" else MANY, experts)
+    tokens = {"smaller groups": 40, "larger groups": 450}.get(case, MANY)
+    x, ids, weights = random_routes(tokens, experts)
     ids[1::9, 0], x[2, 3] = -1, torch.nan
     places = (
         torch.tensor([2, -1, 0], dtype=torch.int32, device=device) if case == "mapped" else None
@@ -180,6 +181,21 @@ def test_experts(device, case, monkeypatch):
     # Only a near tie falls the other way, in a hidden value or in its code.
     assert (y - want)[others].norm() < 0.1 * (at_16 - want)[others].norm()
     assert (y - at_16)[others].norm() < 0.025 * at_16[others].norm()
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("count", "top_k", "hidden", "width"), [(64, 8, 2048, 768), (8, 2, 1100, 3000)]
+)
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_experts_that_fill_the_card(count, top_k, hidden, width, dtype):
+    experts = random_experts(count, top_k, hidden, width, "cuda", dtype=dtype, activation_bits=8)
+    for tokens in (300, 700, 3000):
+        inputs = *random_routes(tokens, experts), experts, None
+        y = moe(*inputs).float()
+        want, at_16 = (reference.moe(*inputs, int8).float() for int8 in (True, False))
+        assert (y - want).norm() < 0.1 * (at_16 - want).norm()
+        assert torch.equal(y, moe(*inputs).float())
 
 
 @gpu

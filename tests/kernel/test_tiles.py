@@ -51,8 +51,8 @@ def test_every_int8_tiling_does_too_and_small_batches_keep_their_own(layout, gpu
         plain = choose_tilings(layout, gpu, epilogue)
         for tokens, tiling in choose_tilings(both, gpu, epilogue, 8).items():
             assert_can_run(tiling, both, gpu)
-            assert tiling.activation_bits == (8 if tokens > 128 else 16)
-            assert tokens > 128 or tiling == plain.get(tokens, tiling)
+            assert tiling.activation_bits == (8 if tokens > 64 else 16)
+            assert tokens > 64 or tiling == plain.get(tokens, tiling)
     for size, gathers in itertools.product(group_sizes(gpu, 8), (False, True)):
         assert_can_run(grouped_tiling(both, size, gpu, gathers, 8), both, gpu)
 

@@ -53,5 +53,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                                                    widen<kActivationType>(weights[pass].at[i]));
     if (!kRotatedRun) y[first + own(pass)] = normed[pass];
   }
-  if constexpr (kRotatedRun > 0) quantize_token(normed, blockIdx.x, codes, scales);
+  if constexpr (kRotatedRun > 0) QuantizedToken<kPasses>(normed).store(blockIdx.x, codes, scales);
 }

@@ -1,89 +1,83 @@
 // How codes become INT8 operands: rotated in fours, and folded with their block's scale under one
 // gain a row. `folding.py` says why, and does the same arithmetic.
 //
-// A masked code is read as an FP16 subnormal, so it needs no magic number, and sums of codes are
-// integer additions. Only the last FMA rounds.
+// `wgmma` leaves the other instructions about half of the cycles, so each one counts here. A word
+// holds two weights in fixed point, of which the high bytes are kept. It is exact modulo 2^32,
+// whatever overflows on the way, so one multiply-add rotates, scales and rounds a pair.
 #pragma once
 
 #include "weights.cuh"
 
-__device__ constexpr u32 power_of_two_pair(int exponent) {
-  return (exponent + 15 << 10) * kBothHalves;
-}
+// A tie goes up in the low half and down in the high one, so that a row has no bias.
+constexpr u32 kRounder = 0x007f0080;
 
-// A subnormal counts in 2^-24. Rotated codes count in 2^-10, the most that one FMA can make of it.
-constexpr int kToRotated = 14;
-constexpr u32 kRounder = 0x6600 * kBothHalves;  // 1536 + v ends in the INT8 that is nearest to v
+// Row g + 8 has the odd pairs, which are read where they lie if they share a byte with the even.
+constexpr u32 kOddCodePlace = kBits < 8 ? kBits : 0;
 
-// Odd pairs are read where they lie if four of them add up within a subnormal's ten bits.
-constexpr u32 kOddCodePlace = 2 * kBits + 2 <= 10 ? kBits : 0;
+constexpr int kRunBlocks = ceil_div(32, kBlockSize);
 
-// The scale and zero point of one block, for rows g and g + 8 in the low and high halves.
-struct BlockFolder {
-  u32 ratios;   // from rotated codes to INT8
-  u32 offsets;  // what the zero point adds to each rotated code
+// One row's block: a pair of weights is `ratio * (sums - 2 * codes) + offset`.
+struct Fold {
+  u32 ratio, offset;
 
-  __device__ BlockFolder(u32 scale_pair, u32 zero_word, u32 block, Floats<2> gains) {
-    // A block of zeros may have any scale, and 0 * inf is NaN, so this saturates.
-    ratios = narrow_pair(widen<kScaleType>(scale_pair) * gains.at[0],
-                         widen<kScaleType>(scale_pair >> 16) * gains.at[1]);
-    const u32 own = zero_word >> block % kWordPairs * kBits & kCodeMask * kBothHalves;
-    const u32 zeros = kSymmetric ? kBothHalves << (kBits - 1) : own;
-    offsets = multiply_pair<kFloat16>(zeros, power_of_two_pair(kToRotated + 1) | kSigns);
+  __device__ static Fold of(u32 scale_pair, u32 zero_word, u32 block, float gain, int half) {
+    const u32 place = half * kOddCodePlace;
+    const float scale = widen_half<kScaleType>(scale_pair, half);
+    const u32 ratio = __float2int_rn(scale * (gain / (1 << place)));
+    const u32 own = zero_word >> block % kWordPairs * kBits >> half * 16 & kCodeMask;
+    const u32 zero = kSymmetric ? 1 << (kBits - 1) : own;
+    return {ratio, kRounder - ratio * zero * (2 * kBothHalves << place)};
   }
 
-  // Four weights of one row, from pairs `2 * side` and `2 * side + 1` of its four in a run of 32.
-  __device__ u32 fold(const u32 (&codes)[4], int side, int half) const {
-    const int exponent = kToRotated - half * kOddCodePlace;
-    const auto plus = [&](u32 total, u32 sums) {
-      return fma_pair<kFloat16>(sums, power_of_two_pair(exponent), total);
-    };
-    u32 total = broadcast_half(offsets, half);
-    if constexpr (kBlockSize >= 32) {
-      total = plus(total, codes[0] + codes[1] + codes[2] + codes[3]);
-    } else {
-      const u32 sums = codes[2 * side] + codes[2 * side + 1];
-      total = plus(plus(total, broadcast_half(sums, 0)), broadcast_half(sums, 1));
-    }
-    u32 pairs[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const u32 rotated =
-          fma_pair<kFloat16>(codes[2 * side + i], power_of_two_pair(exponent + 1) | kSigns, total);
-      pairs[i] = fma_pair<kFloat16>(rotated, broadcast_half(ratios, half), kRounder);
-    }
-    return __byte_perm(pairs[0], pairs[1], 0x6420);
+  __device__ Fold from_lane_of_quad(int lane) const {
+    return {__shfl_sync(0xffffffff, ratio, lane, 4), __shfl_sync(0xffffffff, offset, lane, 4)};
+  }
+
+  // Four weights, from pairs `2 * side` and `2 * side + 1` of a row's four in a run of 32.
+  __device__ u32 apply(const u32 (&codes)[4], int side) const {
+    const u32 own = codes[2 * side] + codes[2 * side + 1];
+    const u32 sums = kRunBlocks == 1 ? codes[0] + codes[1] + codes[2] + codes[3]
+                                     : own + __byte_perm(own, 0, 0x1032);
+    const u32 common = multiply_add(ratio, sums, offset), twice = -(2 * ratio);
+    return __byte_perm(multiply_add(twice, codes[2 * side], common),
+                       multiply_add(twice, codes[2 * side + 1], common), 0x7531);
   }
 };
 
-// Columns 32 * run to 32 * run + 31 of a tile, as the register operand of `mma` or `wgmma`.
-// A lane keeps the columns that it has at 16 bits, and `quantize.cuh` orders x to match.
-__device__ inline Words<4> folded_operand(const PackedTile& packed, u32 tile, int run,
-                                          Floats<2> gains) {
-  Words<4> weights;
+// A lane's share of two tiles, still packed. Those make four runs of 32 columns, and the four lanes
+// that have the same rows each work out the `Fold`s of one run for all.
+struct PackedRuns {
+  Words<kLaneWords> codes[2];
+  Words<kRunBlocks> scales;  // of this lane's run
+  u32 zeros;
+
+  __device__ static u32 own_part() { return threadIdx.x % 4 / 2; }
+  __device__ static u32 own_block() { return threadIdx.x % 2 * 32 / kBlockSize; }  // of that tile
+
+  // A run as the register operand of `mma` or `wgmma`. A lane keeps the columns that it has at 16
+  // bits, and `quantize.cuh` orders x to match.
+  __device__ Words<4> operand(u32 step, int run, Floats<2> gains) const {
+    const u32 block = first_block(2 * step + own_part()) + own_block();
+    Words<4> weights;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    u32 codes[4];
+    for (int half = 0; half < 2; ++half) {
+      u32 pairs[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int pair = run * 8 + i * 2 + half, place = half * kOddCodePlace;
-      codes[i] = packed.codes.at[pair / kWordPairs] >> (pair % kWordPairs * kBits - place) &
-                 kCodeMask * kBothHalves << place;
+      for (int i = 0; i < 4; ++i) {
+        const int pair = run % 2 * 8 + i * 2 + half, place = half * kOddCodePlace;
+        pairs[i] = codes[run / 2].at[pair / kWordPairs] >> (pair % kWordPairs * kBits - place) &
+                   kCodeMask * kBothHalves << place;
+      }
+      Fold fold;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        if (side < kRunBlocks) {
+          fold = Fold::of(scales.at[side % kRunBlocks], zeros, block + side, gains.at[half], half)
+                     .from_lane_of_quad(run);
+        }
+        weights.at[2 * side + half] = fold.apply(pairs, side);
+      }
     }
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int block = (run * 32 + side * 16) / kBlockSize;
-      const BlockFolder folder(packed.scales.at[block], packed.zeros.at[block / kWordPairs],
-                               first_block(tile) + block, gains);
-      weights.at[2 * side + half] = folder.fold(codes, side, half);
-    }
+    return weights;
   }
-  return weights;
-}
-
-// An accumulator without its row's gain: 256 undoes the unit of 2^-10 and the 4 of two rotations.
-__device__ inline float unfolded(int total, const float& gain) {
-  return total * __fdiv_rn(256, gain);
-}
-
-__device__ inline float unfolded(float total, const float&) { return total; }
+};

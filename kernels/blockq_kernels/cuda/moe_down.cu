@@ -1,5 +1,5 @@
-// parts[place] = hidden[place] * down[expert]^T + bias[expert] in FP32, for a group of sorted
-// routes. One more CTA than the GEMM needs relays the sort's results to `moe_sum`.
+// parts[place] = hidden[place] * down[expert]^T + bias[expert], for a group of sorted routes and as
+// `moe_sum.cu` takes them. One more CTA than the GEMM needs relays the sort's results to that.
 
 #include "routing.cuh"
 
@@ -7,7 +7,7 @@ constexpr int kThreadsPerToken = kRows / kSpan;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     moe_down(const Group* groups, i64 group_count, const char* matrices, const u16* bias, i64 rows,
-             const __grid_constant__ Input hidden, float* parts, const float* token_scales) {
+             const __grid_constant__ Input hidden, void* parts, const float* token_scales) {
   if (output_tile_index() == group_count * ceil_div(rows, kRows)) return pdl_relay();
   const OutputTile tile(output_tile_index(), group_count, rows);
 
@@ -31,6 +31,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     Floats<kSpan> totals = mainloop.accumulators<kSpan>(token, row);
 #pragma unroll
     for (int i = 0; i < kSpan; ++i) totals.at[i] = totals.at[i] * scale + shifts.at[i];
-    store_columns(parts + (group.start + token) * rows, column, rows, totals);
+    const i64 at = (i64(group.start + token) * ceil_div(rows, 8) * 8 + column) / kSpan;
+    if constexpr (kInt8) {
+      Halves<kSpan> rounded;
+#pragma unroll
+      for (int i = 0; i < kSpan; ++i) rounded.at[i] = narrow<kBfloat16>(totals.at[i]);
+      static_cast<Halves<kSpan>*>(parts)[at] = rounded;
+    } else {
+      static_cast<Floats<kSpan>*>(parts)[at] = totals;
+    }
   }
 }

@@ -3,6 +3,7 @@
 // A CTA serves one group of sorted routes or, where kTokens is 1, one route straight from the
 // ids. Gate and up rows alternate, so the CTA that computes one has the other too.
 // A row of x serves kRoutesPerRow routes: all of its token's, unless `reorder.cu` made it.
+// INT8 codes come sorted instead, with any weight of a route in their scale.
 // One more CTA than the GEMM needs relays the routing to the next kernel.
 
 #include "routing.cuh"
@@ -29,9 +30,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
   };
 
   const i64 matrix_bytes = i64(ceil_div(rows, kStripRows)) * kStripBytes;
+  const auto row_of = [&](int token) -> i64 {
+    return kInt8 ? group.start + token : u32(route_of(token)) / kRoutesPerRow;
+  };
   const Mainloop mainloop(matrices + group.expert * matrix_bytes, rows, tile.first_row, x,
-                          group.count,
-                          [&](int token) -> i64 { return u32(route_of(token)) / kRoutesPerRow; });
+                          group.count, row_of);
   mainloop.prologue();
   mainloop.run_for(group.count);
 
@@ -41,10 +44,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
 #pragma unroll kSpan
   for (int token = epilogue_thread() / kThreadsPerToken; token < group.count;
        token += kEpilogueThreads / kThreadsPerToken) {
-    float weight = input_weights ? load_fresh(input_weights + route_of(token)) : 1;
-    if constexpr (kInt8) {
-      weight *= load_token_scale(token_scales, u32(route_of(token)) / kRoutesPerRow);
-    }
+    const float weight = kInt8           ? load_token_scale(token_scales, group.start + token)
+                         : input_weights ? load_fresh(input_weights + route_of(token))
+                                         : 1;
     const Floats<kOwnRows> acc = mainloop.accumulators<kOwnRows>(token, own);
     const auto value = [&](int i) { return acc.at[i] * weight + shifts.at[i]; };
     Halves<kOwnRows / kBranches> outputs;

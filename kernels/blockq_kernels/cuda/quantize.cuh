@@ -1,5 +1,5 @@
-// One token, held by a CTA, becomes INT8 under one scale: rotated as `folding.cuh` rotates weights,
-// and in the order of its operands. In each 16 columns that is
+// One token, held by a CTA or a warp, becomes INT8 under one scale: rotated as `folding.cuh`
+// rotates weights, and in the order of its operands. In each 16 columns that is
 //
 //     0 1 8 9   2 3 10 11   4 5 12 13   6 7 14 15
 //
@@ -46,33 +46,51 @@ __device__ inline u32 round_four(const float* values, float gain) {
                      0x5410);
 }
 
-// Every thread calls this, with chunk `threadIdx.x + pass * kThreads` or, past the end, zeros.
-template <int kPasses>
-__device__ inline void quantize_token(const Halves<8> (&chunks)[kPasses], i64 token,
-                                      Words<2>* codes, float* scales) {
-  static_assert(kPasses * kThreads >= kCodeChunks, "the padding is written too");
-  __shared__ u32 warp_peaks[kThreads / 32];
+template <int kPasses, int kTokenThreads = kThreads>
+struct QuantizedToken {
+  static_assert(kTokenThreads == kThreads || kTokenThreads == 32);
+  static_assert(kPasses * kTokenThreads >= kCodeChunks, "the padding is written too");
 
-  // Magnitudes order as their bits do, and a NaN above all: it reaches the scale.
-  Floats<8> rotated[kPasses];
-  u32 peak_bits = __float_as_uint(kLeastPeak);
+  Words<2> own_codes[kPasses];
+  float scale;
+
+  __device__ static int own_chunk(int pass) {
+    return threadIdx.x % kTokenThreads + pass * kTokenThreads;
+  }
+
+  // Every thread of the token calls this, with its own chunks or, past the end, zeros.
+  __device__ QuantizedToken(const Halves<8> (&chunks)[kPasses]) {
+    __shared__ u32 warp_peaks[kThreads / 32];
+
+    // Magnitudes order as their bits do, and a NaN above all: it reaches the scale.
+    Floats<8> rotated[kPasses];
+    u32 peak_bits = __float_as_uint(kLeastPeak);
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    rotated[pass] = rotate(chunks[pass]);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      rotated[pass] = rotate(chunks[pass]);
 #pragma unroll
-    for (const float value : rotated[pass].at) {
-      peak_bits = max(peak_bits, __float_as_uint(value) & 0x7fffffff);
+      for (const float value : rotated[pass].at) {
+        peak_bits = max(peak_bits, __float_as_uint(value) & 0x7fffffff);
+      }
     }
-  }
-  const float peak = __uint_as_float(cta_max<kThreads>(peak_bits, warp_peaks));
+    const float peak = __uint_as_float(
+        kTokenThreads == 32 ? warp_max(peak_bits) : cta_max<kThreads>(peak_bits, warp_peaks));
 
-  const float gain = __fdiv_rn(127, peak);
+    const float gain = __fdiv_rn(127, peak);
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const int chunk = threadIdx.x + pass * kThreads;
-    if (chunk >= kCodeChunks) continue;
-    const float* values = rotated[pass].at;
-    codes[token * kCodeChunks + chunk] = {round_four(values, gain), round_four(values + 4, gain)};
+    for (int pass = 0; pass < kPasses; ++pass) {
+      own_codes[pass] = {round_four(rotated[pass].at, gain),
+                         round_four(rotated[pass].at + 4, gain)};
+    }
+    scale = __fdiv_rn(peak, 127);
   }
-  if (threadIdx.x == 0) scales[token] = __fdiv_rn(peak, 127);
-}
+
+  __device__ void store(i64 row, Words<2>* codes, float* scales, float weight = 1) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (own_chunk(pass) < kCodeChunks)
+        codes[row * kCodeChunks + own_chunk(pass)] = own_codes[pass];
+    }
+    if (own_chunk(0) == 0) scales[row] = scale * weight;
+  }
+};

@@ -1,7 +1,7 @@
 """From a shape and a GPU to the tilings of a linear layer, by pure functions.
 
 The constants are fitted to sweeps on an H100.
-`benchmarks/kernels/tilings.py` shows how close they come. Those of 8-bit activations are
+`benchmarks/kernels/tilings.py` shows how close they come. Those of INT8 on `mma` are
 estimates from instruction counts.
 """
 
@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from blockq_kernels.epilogue import IDENTITY, Epilogue
 from blockq_kernels.format import ceil_div
+from blockq_kernels.heuristics.persistent import MOST_TOKENS, persistent_tiling, suits_linear
 from blockq_kernels.heuristics.tiling import Tiling
 from blockq_kernels.layout import Layout
 from blockq_kernels.runtime.device import Gpu
@@ -20,8 +21,8 @@ MMA_BUCKETS = (8, 16, 32, 64, 128, 192, 256, 384)
 # The last of these serves any more tokens too. INT8 on `mma` has them as well.
 WGMMA_BUCKETS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 
-# Up to here decoding sets the time, and INT8 would only add a pass over x.
-MOST_16_BIT_TOKENS = 128
+# Up to here memory and decoding set the time, and INT8 would only add a pass over x.
+MOST_16_BIT_TOKENS = 64
 
 _FEW_OUTPUTS = 1200  # for each SM
 
@@ -48,7 +49,7 @@ _FEWEST_STAGES, _MOST_STAGES = 4, 8
 _MOST_SLICES = 4
 # By the activations' bits. Cycles that decoding adds to a strip's step, and a strip's registers
 # for a packed step and two operands.
-_DECODING_CYCLES = {16: 50, 8: 90}
+_DECODING_CYCLES = {16: 50, 8: 150}
 _STRIP_REGISTERS = {16: 16, 8: 32}
 
 
@@ -74,6 +75,8 @@ def choose_tilings(
 def choose_tiling(
     layout: Layout, tokens: int, gpu: Gpu, epilogue: Epilogue = IDENTITY, activation_bits: int = 16
 ) -> Tiling:
+    if suits_linear(layout, tokens, gpu):
+        return persistent_tiling(layout, MOST_TOKENS, gpu, activation_bits)
     # Where tokens or outputs are few, `mma` has the finer grain to spread them over the card.
     outputs = layout.rows * tokens / gpu.multiprocessors
     few = _FEW_OUTPUTS if tokens > 32 else 3 * _FEW_OUTPUTS

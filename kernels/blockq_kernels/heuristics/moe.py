@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from blockq_kernels.experts import ExpertsLayout
 from blockq_kernels.heuristics.linear import fitted_wgmma
+from blockq_kernels.heuristics.persistent import MOST_TOKENS, persistent_tiling
 from blockq_kernels.heuristics.tiling import Tiling
 from blockq_kernels.layout import Layout
 from blockq_kernels.runtime.device import Gpu
 
 _MOST_DIRECT_TOKENS = 4
 _MOST_SLICES = 16
-_MOST_16_BIT_GROUP = 64  # up to here decoding sets the time, as in a linear layer
+_SHORT_TILES = {8: 16, 16: 32, 32: 32}  # by group size: up to here, half the split-K is faster
+_MOST_16_BIT_GROUP = 32  # up to here decoding sets the time, as in a linear layer
 
 Step = tuple[str, int]  # a kernel's name, and the routes in its groups: 1 where there are none
 
@@ -44,7 +46,7 @@ def runs_direct(tokens: int, top_k: int, experts: int) -> bool:
 
 def group_sizes(gpu: Gpu, activation_bits: int = 16) -> tuple[int, ...]:
     if activation_bits == 8:
-        return (96, 128) if gpu.has_wgmma else (64,)
+        return (128, MOST_TOKENS) if gpu.has_wgmma else (64,)
     return (8, 16, 32, 64, 96, 128) if gpu.has_wgmma else (8, 16, 32, 64)
 
 
@@ -73,15 +75,19 @@ def direct_down_tiling(layout: Layout, top_k: int) -> Tiling:
 def grouped_tiling(
     layout: Layout, size: int, gpu: Gpu, gathers: bool, activation_bits: int = 16
 ) -> Tiling:
+    if gpu.has_wgmma and activation_bits == 8:
+        return persistent_tiling(layout, size, gpu, activation_bits)
     if gpu.has_wgmma and size > 32:
         # Gathering tokens is slower than a TMA load, so taller tiles share the cost.
         warps = 8 if gathers and size > 64 else 4
-        return fitted_wgmma(size, 2, warps, layout, gpu, activation_bits)
+        return fitted_wgmma(size, 2, warps, layout, gpu)
     # Four warps. Short tiles spread more evenly; tall ones copy each token less often.
     slices = {8: 4, 16: 2, 32: 2, 64: 1}[size]
     tiling = Tiling(size, _warp_strips(layout), 4 // slices, slices, 3)
     if activation_bits == 8:
         return replace(tiling, activation_bits=8)
+    if size in _SHORT_TILES and layout.tiles <= _SHORT_TILES[size]:
+        return replace(tiling, slice_warps=2 * tiling.slice_warps, slices=slices // 2, stages=4)
     # Left alone, the smallest groups take just too many registers for eight to share an
     # SM once they have zero points, and the largest for three.
     has_memory_for_eight = tiling.shared_bytes(layout) <= gpu.shared_bytes_for(8)

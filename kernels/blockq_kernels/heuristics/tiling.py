@@ -7,6 +7,8 @@ from blockq_kernels.layout import STRIP_ROWS, TILE_COLUMNS, Layout
 
 _SWIZZLE_BYTES = 128
 _BARRIER_BYTES = 128
+_LEAST_QUEUE_BYTES = 22 << 10  # a persistent CTA's: two stages of outputs, terms and barriers
+TOKEN_UNIT = 32  # in which a persistent CTA fetches, multiplies and stores a tile
 STEP_BYTES = 128  # of each token, in one step along K
 
 
@@ -26,6 +28,7 @@ class Tiling:
     ctas_per_sm: int = 1  # whose registers must fit one SM
     least_bytes: int = 0  # of shared memory, for a CTA that keeps others away by asking for more
     activation_bits: int = 16
+    is_persistent: bool = False  # whether a CTA takes one output tile after another
 
     @property
     def strips(self) -> int:
@@ -60,6 +63,8 @@ class Tiling:
     def shared_bytes(self, layout: Layout) -> int:
         """The shared memory of one CTA. A slice's holds its pipeline, and then its accumulators."""
         pipeline = self.stages * self.stage_bytes(layout)
+        if self.is_persistent:
+            return max(pipeline + _LEAST_QUEUE_BYTES, self.least_bytes)
         accumulators = self.tokens * (self.rows + 4) * 4
         each = ceil_div(max(pipeline, accumulators), _SWIZZLE_BYTES) * _SWIZZLE_BYTES
         return max(each + _BARRIER_BYTES if self.wgmma else self.slices * each, self.least_bytes)

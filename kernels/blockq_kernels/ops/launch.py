@@ -11,7 +11,7 @@ from torch import Tensor
 
 from blockq_kernels.epilogue import FUNCTIONS, IDENTITY, Epilogue
 from blockq_kernels.format import ceil_div
-from blockq_kernels.heuristics.tiling import STEP_BYTES, Tiling
+from blockq_kernels.heuristics.tiling import STEP_BYTES, TOKEN_UNIT, Tiling
 from blockq_kernels.layout import Layout
 from blockq_kernels.runtime import jit
 from blockq_kernels.runtime.device import describe, require_supported
@@ -20,6 +20,8 @@ _RASTER_TOKENS = 1024  # whose activations stay in L2 while every row meets them
 _REORDER_THREADS = 512
 _MOST_TOKEN_THREADS = 512
 _MOST_HELD_COLUMNS = (99 << 10) // 2  # fill the least shared memory of any supported card
+
+PART_TYPES = {16: torch.float32, 8: torch.bfloat16}  # of an expert's outputs, by activation bits
 
 Routing = tuple[Tensor | None, Tensor | None, int, int]  # as in `cuda/routing.cuh`
 
@@ -76,7 +78,7 @@ def gemm_variant(
     epilogue: Epilogue = IDENTITY,
     **more: int,
 ) -> jit.Variant:
-    """A kernel that is built on one of the main loops of `cuda/gemm/`."""
+    """A kernel that is built on a main loop of `cuda/gemm/`, or the persistent one in its place."""
     shared_bytes = tiling.shared_bytes(layout)
     constants = layout_constants(layout) | {
         "kActivationType": type_constant(activation_dtype),
@@ -89,7 +91,7 @@ def gemm_variant(
         "kCtasPerSm": tiling.ctas_per_sm,
         "kRasterGroup": _RASTER_TOKENS // tiling.tokens if tiling.tokens >= 64 else 0,
         "kSharedBytes": shared_bytes,
-        "kGathered": name == "moe_up",
+        "kGathered": name == "moe_up" and tiling.activation_bits == 16,
         "kGateStrips": layout.strips // 2 if name == "linear" and epilogue.gated else 0,
         "kFunction": FUNCTIONS.index(epilogue.function),
         "kGated": epilogue.gated,
@@ -97,8 +99,15 @@ def gemm_variant(
         "kAlphaBits": jit.float_bits(epilogue.alpha),
         "kBetaBits": jit.float_bits(epilogue.beta),
     }
-    mainloop = "gemm/mainloop_sm90.cuh" if tiling.wgmma else "gemm/mainloop_sm80.cuh"
     cta = (tiling.warps * 32, shared_bytes)
+    if tiling.is_persistent:
+        constants |= {
+            "kGrouped": name != "linear",
+            "kOutputType": type_constant(PART_TYPES[8] if name == "moe_down" else activation_dtype),
+            "kTokenUnit": TOKEN_UNIT,
+        }
+        return jit.Variant("persistent_gemm", (*constants.items(),), *cta)
+    mainloop = "gemm/mainloop_sm90.cuh" if tiling.wgmma else "gemm/mainloop_sm80.cuh"
     return jit.Variant(name, (*constants.items(), *more.items()), *cta, (mainloop,), tiling.cluster)
 
 
@@ -135,7 +144,8 @@ def as_input(x: Tensor, tiling: Tiling) -> Tensor | jit.TensorMap:
     if not tiling.wgmma:
         return x
     shape = (x.numel() // x.shape[-1], x.shape[-1])
-    return jit.tensor_map(x.get_device(), x.data_ptr(), shape, (tiling.tokens, STEP_BYTES // 2))
+    box = (TOKEN_UNIT if tiling.is_persistent else tiling.tokens, STEP_BYTES // 2)
+    return jit.tensor_map(x.get_device(), x.data_ptr(), shape, box)
 
 
 def reorder_variant(layout: Layout, top_k: int = 1) -> jit.Variant:

@@ -19,6 +19,7 @@ from blockq_kernels.layout import STRIP_ROWS, Layout, PackedMatrix, check_activa
 from blockq_kernels.ops import launch
 from blockq_kernels.ops.cublas import linear_on_cublas
 from blockq_kernels.ops.embedding import embedding_kernel, embedding_variant
+from blockq_kernels.ops.persistent import launch_persistent
 from blockq_kernels.ops.quantize_tokens import quantize_tokens, quantize_tokens_variant
 from blockq_kernels.runtime import jit
 from blockq_kernels.runtime.device import Gpu, describe
@@ -106,6 +107,8 @@ class Plan:
                 break
         _, tiling, kernel = bucket
         bias = None if bias is None else bias.contiguous()
+        if tiling.is_persistent:
+            return launch_persistent(kernel, tiling, (data, bias, rows), (x, token_scales), y)
         inputs = (data, launch.as_input(x, tiling), bias, projections)
         kernel.launch(tiling.output_tiles(rows, tokens), *inputs, y, tokens, rows, token_scales)
 

@@ -14,9 +14,13 @@ from blockq_kernels.format import ceil_div, check_tensor
 from blockq_kernels.heuristics import moe as heuristics
 from blockq_kernels.heuristics.moe import Step
 from blockq_kernels.heuristics.tiling import Tiling
-from blockq_kernels.layout import Layout
 from blockq_kernels.ops import launch
-from blockq_kernels.ops.quantize_tokens import quantize_tokens, quantize_tokens_variant
+from blockq_kernels.ops.persistent import launch_persistent
+from blockq_kernels.ops.quantize_tokens import (
+    quantize_routes,
+    quantize_tokens,
+    quantize_tokens_variant,
+)
 from blockq_kernels.runtime import jit
 from blockq_kernels.runtime.device import describe
 
@@ -25,7 +29,7 @@ _SORT_THREADS = 1024
 _SORT_BYTES = 16  # for each expert
 _MOST_SORT_CTAS = 32
 _SUM_THREADS = 128
-_SUM_COLUMNS = 512
+_SUM_BYTES = 16 * _SUM_THREADS  # of each part, for one CTA
 _RELAY_CTAS = 1  # for `pdl_relay` of `cuda/ptx/sm80.cuh`
 
 
@@ -101,14 +105,16 @@ def moe_variants(
         matrix, epilogue, more = gemms[name]
         variants[name, size] = launch.gemm_variant(name, matrix, tiling, dtype, epilogue, **more)
         if tiling.activation_bits == 8:
-            variants[f"{name} input", size] = quantize_tokens_variant(matrix, dtype)
+            spread = more.get("kRoutesPerRow", 0)
+            variants[f"{name} input", size] = quantize_tokens_variant(matrix, dtype, spread)
         if name == "moe_down":
             cta = (_SORT_THREADS, _SORT_BYTES * (experts + 1))
             variants["moe_sort", size] = launch.variant("moe_sort", *cta, kTokens=size)
     summing = {"kActivationType": launch.type_constant(dtype), "kTopK": layout.top_k}
-    share = _SUM_COLUMNS // _SUM_THREADS
+    (bits,) = {tiling.activation_bits for tiling in tilings.values()}
+    part_bytes = launch.PART_TYPES[bits].itemsize
     variants["moe_sum", 1] = launch.variant(
-        "moe_sum", _SUM_THREADS, kThreadColumns=share, **summing
+        "moe_sum", _SUM_THREADS, kPartBytes=part_bytes, **summing
     )
     if layout.reordered:
         variants["reorder", 1] = launch.reorder_variant(layout.up, layout.top_k)
@@ -152,10 +158,12 @@ def _on_gpu(
         ids = ids.clamp(-1, (1 << 31) - 1).int()  # a stray must not wrap into range
     batch = (y, launch.in_aligned_rows(x), ids.contiguous(), weights.float().contiguous())
     expert_map = None if expert_map is None else expert_map.contiguous()
+    # For a column of a route: its hidden value and any code, its part and any code or copy of x.
+    inner_bytes, outer_bytes = (3, 3) if int8 else (2, 4)
+    outer_bytes += 2 if layout.reordered else 0
     token_bytes = layout.top_k * (
-        layout.down.columns * (2 + int8) + layout.down.rows * (4 + 2 * layout.reordered)
+        layout.down.columns * inner_bytes + layout.down.rows * outer_bytes
     )
-    token_bytes += int8 * layout.up.columns * (layout.top_k if layout.reordered else 1)
     step = ceil_div(len(x), ceil_div(len(x) * token_bytes, _SCRATCH_BYTES))
     if step == len(x):
         _launch(*batch, expert_map, experts, plan)
@@ -191,41 +199,50 @@ def _launch(
     def run(name: str, ctas: int, *arguments: Any) -> None:
         plan.kernels[name, size].launch(ctas, *arguments)
 
-    def row_tiles(name: str, matrix: Layout) -> int:
-        return ceil_div(matrix.rows, plan.tilings[name, size].rows)
-
-    def input_of(name: str, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        if not int8:
-            return rows, None
-        return quantize_tokens(rows, plan.kernels[f"{name} input", size], _RELAY_CTAS)
+    def row_tiles(name: str, rows: int) -> int:
+        return ceil_div(rows, plan.tilings[name, size].rows)
 
     if layout.reordered:
         x = launch.reorder(x, plan.kernels["reorder", 1], experts.input_orders, routes, routing)
     # The columns that pad a row to 16 bytes are multiplied too, so they must be finite.
     stride = ceil_div(layout.down.columns, 8) * 8
     hidden = (x.new_empty if stride == layout.down.columns else x.new_zeros)(routes, stride)
-    x, x_scales = input_of("moe_up", x)
-    through_up = (*up, x, input_weights, hidden, stride, x_scales)
     if direct:
-        ctas = routes * row_tiles("moe_up", layout.up) + _RELAY_CTAS
-        run("moe_up", ctas, *routing, None, None, routes, *through_up)
-        ctas = len(y) * row_tiles("moe_down_sum", layout.down)
+        ctas = routes * row_tiles("moe_up", layout.up.rows) + _RELAY_CTAS
+        through_up = (*up, x, input_weights, hidden, stride)
+        run("moe_up", ctas, *routing, None, None, routes, *through_up, None)
+        ctas = len(y) * row_tiles("moe_down_sum", layout.down.rows)
         run("moe_down_sum", ctas, *routing, *down, hidden, output_weights, y)
         return
 
     count = heuristics.most_groups(routes, local, size)
-    order, places = ids.new_empty(routes), ids.new_empty(routes)
-    groups, parts = (ids.new_empty(count, 3), count), weights.new_empty(routes, layout.down.rows)
+    order, places, groups = ids.new_empty(routes), ids.new_empty(routes), ids.new_empty(count, 3)
     ctas = min(ceil_div(routes, _SORT_THREADS), _MOST_SORT_CTAS)
-    run("moe_sort", ctas, *routing, routes, order, places, *groups)
-    ctas = count * row_tiles("moe_up", layout.up) + _RELAY_CTAS
-    run("moe_up", ctas, *routing, order, *groups, *through_up)
-    inputs, hidden_scales = input_of("moe_down", hidden)
-    rows = launch.as_input(inputs, plan.tilings["moe_down", size])
-    ctas = count * row_tiles("moe_down", layout.down) + _RELAY_CTAS
-    run("moe_down", ctas, *groups, *down, rows, parts, hidden_scales)
-    ctas = len(y) * ceil_div(layout.down.rows, _SUM_COLUMNS)
-    plan.kernels["moe_sum", 1].launch(ctas, places, parts, output_weights, y, layout.down.rows)
+    run("moe_sort", ctas, *routing, routes, order, places, groups, count)
+
+    scales, kernel, tiling = None, plan.kernels["moe_up", size], plan.tilings["moe_up", size]
+    if int8:
+        x, scales = quantize_routes(x, plan.kernels["moe_up input", size], places, input_weights)
+    if tiling.is_persistent:
+        launch_persistent(kernel, tiling, up, (x, scales), hidden, groups)
+    else:
+        ctas = count * row_tiles("moe_up", layout.up.rows) + _RELAY_CTAS
+        through_up = (*up, x, input_weights, hidden, stride)
+        kernel.launch(ctas, *routing, order, groups, count, *through_up, scales)
+
+    kernel, tiling = plan.kernels["moe_down", size], plan.tilings["moe_down", size]
+    width, part_type = layout.down.rows, launch.PART_TYPES[plan.activation_bits]
+    parts = x.new_empty(routes, ceil_div(width, 8) * 8, dtype=part_type)
+    if int8:
+        hidden, scales = quantize_tokens(hidden, plan.kernels["moe_down input", size], _RELAY_CTAS)
+    if tiling.is_persistent:
+        launch_persistent(kernel, tiling, down, (hidden, scales), parts, groups)
+    else:
+        ctas = count * row_tiles("moe_down", width) + _RELAY_CTAS
+        kernel.launch(ctas, groups, count, *down, launch.as_input(hidden, tiling), parts, scales)
+
+    ctas = len(y) * ceil_div(width * parts.element_size(), _SUM_BYTES)
+    plan.kernels["moe_sum", 1].launch(ctas, places, parts, output_weights, y, width)
 
 
 def _fake(x: Tensor, *_: Any) -> Tensor:

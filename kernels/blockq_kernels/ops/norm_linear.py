@@ -50,7 +50,7 @@ def _on_gpu(
     if not multiplies_in_int8(tokens := x.numel() // columns):
         return _in_two_steps(x, residual, weight, epsilon, data, bias, layout, epilogue)
     y, total = x.new_empty(*batch, plan.outputs), x.new_empty(x.shape)
-    codes, scales = empty_codes(x)
+    codes, scales = empty_codes(x, tokens)
     inputs = map(launch.in_aligned_rows, (x, residual, weight))
     kernel.launch(tokens, *inputs, None, total, codes, scales)
     plan.multiply(y, codes, data, bias, token_scales=scales)

@@ -53,8 +53,9 @@ inline void __syncthreads() { emulator::sync_barrier(0, emulator::kWholeCta); }
 inline void __syncwarp(u32 mask = ~0u) { emulator::sync_warp(mask); }
 
 template <typename T>
-T __shfl_sync(u32 mask, T value, u32 lane) {
-  return __builtin_bit_cast(T, emulator::shuffle(mask, __builtin_bit_cast(u32, value), lane % 32));
+T __shfl_sync(u32 mask, T value, u32 lane, u32 width = 32) {
+  lane = threadIdx.x % 32 / width * width + lane % width;
+  return __builtin_bit_cast(T, emulator::shuffle(mask, __builtin_bit_cast(u32, value), lane));
 }
 
 template <typename T>

@@ -63,6 +63,7 @@ u16 fused_multiply_add(Type type, u16 a, u16 b, u16 c);
 
 // Accumulators are `int` for kS8, and otherwise `float`.
 void load_matrices(u32 (&registers)[4], u32 row_address);
+void store_matrices_transposed(u32 column_address, const u32 (&registers)[4]);
 void mma(Type type, void* acc, const u32 (&a)[4], u32 b_low, u32 b_high);
 void wgmma(Type type, void* acc, int n, const u32 (&a)[4], u64 descriptor);
 void commit_wgmma();

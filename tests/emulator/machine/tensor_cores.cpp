@@ -1,4 +1,4 @@
-// `ldmatrix`, `mma` and `wgmma`.
+// `ldmatrix`, `stmatrix`, `mma` and `wgmma`.
 //
 // Counted in 4-byte words, fragments are alike for 16-bit floats (K = 16) and 8-bit integers
 // (K = 32), as CUTLASS's `MMA_Traits` also have them. Lane 4g + t holds in its register i
@@ -92,6 +92,21 @@ void load_matrices(u32 (&registers)[4], u32 row_address) {
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int i = 0; i < 4; ++i) {
         std::memcpy(of(lane).registers + i, of(8 * i + lane / 4).row + lane % 4 * 4, 4);
+      }
+    }
+  });
+}
+
+void store_matrices_transposed(u32 column_address, const u32 (&registers)[4]) {
+  struct {
+    const u32* registers;
+    char* column;
+  } own{registers, checked_shared("stmatrix", column_address, 16, 16)};
+  converge("stmatrix", own, [](auto of) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        const u16 element = of(lane).registers[i / 2] >> i % 2 * 16;
+        std::memcpy(of(i / 2 * 8 + lane % 4 * 2 + i % 2).column + lane / 4 * 2, &element, 2);
       }
     }
   });

@@ -1,8 +1,8 @@
-// What becomes of a GEMM's FP32 accumulators: the `Epilogue` of `epilogue.py`, and the stores.
+// What becomes of a GEMM's FP32 accumulators: the `Epilogue` of `epilogue.py`.
 // Needs kFunction, kGated and three floats as bits.
 #pragma once
 
-#include "ptx/sm80.cuh"
+#include "columns.cuh"
 
 enum Function { kIdentity, kSilu, kLimitedSilu, kGelu, kGeluTanh, kSquaredRelu };  // `FUNCTIONS`
 
@@ -33,30 +33,4 @@ __device__ inline float epilogue(float gate, float up) {
   const float activated = activate(gate), clamped = at_least(at_most(up, limit), -limit);
   // The compiler would keep an addition of 0, which changes the sign of -0.
   return kGated ? activated * (kBetaBits ? clamped + beta : clamped) : activated;
-}
-
-// ---- A few neighbouring columns of a row that has `width` of them ----
-
-template <int kCount>
-__device__ inline Floats<kCount> load_columns(const u16* row, u32 column, u32 width) {
-  Floats<kCount> values;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    values.at[i] =
-        widen<kActivationType>(row && column + i < width ? load_fresh(row + column + i) : 0);
-  }
-  return values;
-}
-
-template <typename T, typename Run>
-__device__ inline void store_columns(T* row, u32 column, u32 width, const Run& run) {
-  constexpr int kCount = sizeof(Run) / sizeof(T);
-  if (width % kCount == 0) {
-    *reinterpret_cast<Run*>(row + column) = run;
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (column + i < width) row[column + i] = run.at[i];
-    }
-  }
 }

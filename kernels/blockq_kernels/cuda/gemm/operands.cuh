@@ -28,18 +28,43 @@ struct AccumulatorOf<true> {
 };
 using Accumulator = AccumulatorOf<kInt8>::Type;
 
-// A lane's share of one strip in one step, still packed.
-struct PackedStep {
-  PackedTile tiles[kStepTiles];
+// A lane's share of one strip in one step, which `load` takes from its places in shared memory.
+template <bool kIntegers>
+struct PackedStepOf : PackedTile {
+  __device__ void load(u32 codes_at, u32 scales_at, u32 zeros_at, u32) {
+    codes = load_shared<kLaneWords>(codes_at);
+    scales = load_shared<kTileBlocks>(scales_at);
+#pragma unroll
+    for (int word = 0; word < kTileZeroWords; ++word)
+      zeros.at[word] = kSymmetric ? 0 : load_shared<1>(zeros_at + word * 32).at[0];
+  }
 
-  __device__ Words<4> operand(u32 step, int index, const Floats<2>& gains) const {
-    if constexpr (!kInt8) return tiles[0].operand(step, index);
-    const int part = index / 2 % kStepTiles;
-    return folded_operand(tiles[part], step * kStepTiles + part, index % 2, gains);
+  __device__ Words<4> operand(u32 step, int index, const Floats<2>&) const {
+    return PackedTile::operand(step, index);
   }
 };
 
+template <>
+struct PackedStepOf<true> : PackedRuns {
+  __device__ void load(u32 codes_at, u32 scales_at, u32 zeros_at, u32 to_second_tile) {
+    codes[0] = load_shared<kLaneWords>(codes_at);
+    codes[1] = load_shared<kLaneWords>(codes_at + to_second_tile);
+    scales = load_shared<kRunBlocks>(scales_at);
+    zeros = kSymmetric ? 0 : load_shared<1>(zeros_at).at[0];
+  }
+};
+
+using PackedStep = PackedStepOf<kInt8>;
+
 using Gains = Floats<2>[kWarpStrips];  // of a lane's rows g and g + 8, and unused at 16 bits
+
+__device__ inline Floats<2> gains_of(const char* strip, u32 g) {
+  return reinterpret_cast<const Floats<2>*>(strip + kGainsStart)[g];
+}
+
+// What takes a gain off its row's accumulators. A weight's code is 256 in fixed point, and two
+// rotations make a product four times too large.
+__device__ inline float row_scale(const float& gain) { return kInt8 ? __fdiv_rn(64, gain) : 1; }
 
 // `place_of` tells where each of the warp's strips lies in the matrix.
 template <typename PlaceOf>
@@ -47,8 +72,7 @@ __device__ inline void load_gains(Gains& gains, const char* matrix, PlaceOf plac
   if constexpr (kInt8) {
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
-      const char* section = matrix + i64(place_of(s)) * kStripBytes + kGainsStart;
-      gains[s] = reinterpret_cast<const Floats<2>*>(section)[threadIdx.x % 32 / 4];
+      gains[s] = gains_of(matrix + i64(place_of(s)) * kStripBytes, threadIdx.x % 32 / 4);
     }
   }
 }

@@ -60,17 +60,20 @@ struct WeightPipeline {
   u32 first_tile;
   u32 target, own_codes, own_scales, own_zeros;  // this lane's places in stage 0
 
-  // This warp reads the strips from number `first_read` on.
-  __device__ WeightPipeline(u32 stages, const char* strip, u32 first_tile, u32 first_read = 0)
+  // This thread reads the share of `lane`, in the strips from number `first_read` on.
+  __device__ WeightPipeline(u32 stages, const char* strip, u32 first_tile, u32 first_read = 0,
+                            u32 lane = threadIdx.x % 32)
       : codes(strip + codes_offset(first_tile, 0)),
         scales(strip + scales_offset(first_tile, 0)),
         zeros(strip + zeros_offset(first_block(first_tile), 0)),
         first_tile(first_tile) {
-    const u32 lane = threadIdx.x % 32, g = lane / 4;
-    target = pin(stages + lane * 16);
+    const u32 g = lane / 4;
+    target = pin(stages + threadIdx.x % 32 * 16);
     own_codes = pin(stages + first_read * kTileBytes + lane * kLaneWords * 4);
-    own_scales = pin(stages + kScalesAt + first_read * kScaleBytes + g * kTileBlocks * 4);
-    own_zeros = pin(stages + kZerosAt + first_read * kZeroBytes + g * 4);
+    const u32 part = stages + (kInt8 ? PackedRuns::own_part() * kPartBytes : 0);
+    const u32 block = kInt8 ? PackedRuns::own_block() : 0;
+    own_scales = pin(part + kScalesAt + first_read * kScaleBytes + (g * kTileBlocks + block) * 4);
+    own_zeros = pin(part + kZerosAt + first_read * kZeroBytes + (block / kWordPairs * 8 + g) * 4);
   }
 
   __device__ u32 first_step() const { return first_tile / kStepTiles; }
@@ -86,8 +89,10 @@ struct WeightPipeline {
   }
 
   __device__ PackedStep read(int stage, int s) const {
-    PackedStep packed{read_tile<0>(stage, s)};
-    if constexpr (kStepTiles == 2) packed.tiles[kStepTiles - 1] = read_tile<1>(stage, s);
+    const u32 at = stage * kStageBytes;
+    PackedStep packed;
+    packed.load(own_codes + at + s * kTileBytes, own_scales + at + s * kScaleBytes,
+                own_zeros + at + s * kZeroBytes, kPartBytes);
     return packed;
   }
 
@@ -98,18 +103,6 @@ struct WeightPipeline {
     codes.request(at, first_tile, step, kPart, strips);
     scales.request(at + kScalesAt, first_tile, step, kPart, strips);
     if constexpr (!kSymmetric) zeros.request(at + kZerosAt, first_tile, step, kPart, strips);
-  }
-
-  template <int kPart>
-  __device__ PackedTile read_tile(int stage, int s) const {
-    const u32 at = stage * kStageBytes + kPart * kPartBytes;
-    PackedTile tile{load_shared<kLaneWords>(own_codes + at + s * kTileBytes),
-                    load_shared<kTileBlocks>(own_scales + at + s * kScaleBytes)};
-#pragma unroll
-    for (int word = 0; word < (kSymmetric ? 0 : kTileZeroWords); ++word) {
-      tile.zeros.at[word] = load_shared<1>(own_zeros + at + s * kZeroBytes + word * 32).at[0];
-    }
-    return tile;
   }
 };
 

@@ -39,7 +39,7 @@ __device__ inline void store_accumulators(float* target, u32 warp,
       for (int i = 0; i < 4; ++i) {
         const int token = group * 8 + i % 2, row = s * kStripRows + i / 2 * 8;
         if (kTokens >= 8 || 2 * t + token < kTokens)
-          own[token * kAccStride + row] = unfolded(acc[s][group][i], gains[s].at[i / 2]);
+          own[token * kAccStride + row] = acc[s][group][i] * row_scale(gains[s].at[i / 2]);
       }
     }
   }

@@ -20,6 +20,13 @@ struct alignas(kCount % 8 ? 2 * (kCount & -kCount) : 16) Halves {
   u16 at[kCount];
 };
 
+__device__ inline Halves<8> as_halves(const Words<4>& words) {
+  Halves<8> halves;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) halves.at[i] = words.at[i / 2] >> i % 2 * 16;
+  return halves;
+}
+
 __device__ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
 // Hides where a value came from, so that it is kept in registers and not worked out at each use.
@@ -60,6 +67,12 @@ __device__ inline float widen(u16 value) {
 }
 
 template <int kType>
+__device__ inline float widen_half(u32 pair, int half) {
+  if (kType == kBfloat16) return __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
+  return widen<kType>(pair >> half * 16);
+}
+
+template <int kType>
 __device__ inline u16 narrow(float value) {
   u16 rounded;
   if constexpr (kType == kBfloat16) {
@@ -70,10 +83,14 @@ __device__ inline u16 narrow(float value) {
   return rounded;
 }
 
-// Two FP16, which stop at the largest finite one.
+template <int kType>
 __device__ inline u32 narrow_pair(float low, float high) {
   u32 pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  if constexpr (kType == kBfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
   return pair;
 }
 
@@ -113,6 +130,12 @@ __device__ inline u32 mask_and_flip(u32 word, u32 mask, u32 bits) {
   return word;
 }
 
+// a * b + c in one instruction. Left to itself, the compiler factors a sum of these into more.
+__device__ inline u32 multiply_add(u32 a, u32 b, u32 c) {
+  asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 // The sum over a CTA, in every thread and in a fixed order.
 template <int kThreads>
 __device__ inline float cta_sum(float value, float (&warp_totals)[kThreads / 32]) {
@@ -128,13 +151,15 @@ __device__ inline float cta_sum(float value, float (&warp_totals)[kThreads / 32]
   return total;
 }
 
+__device__ inline u32 warp_max(u32 value) { return __reduce_max_sync(0xffffffff, value); }
+
 // The largest over a CTA, in every thread.
 template <int kThreads>
 __device__ inline u32 cta_max(u32 value, u32 (&warp_peaks)[kThreads / 32]) {
-  value = __reduce_max_sync(0xffffffff, value);
+  value = warp_max(value);
   if (threadIdx.x % 32 == 0) warp_peaks[threadIdx.x / 32] = value;
   __syncthreads();
-  return __reduce_max_sync(0xffffffff, warp_peaks[threadIdx.x % 32 % (kThreads / 32)]);
+  return warp_max(warp_peaks[threadIdx.x % 32 % (kThreads / 32)]);
 }
 
 // ---- Tensor cores ----
@@ -215,15 +240,16 @@ __device__ inline T load_fresh(const T* address) {
   return *static_cast<const volatile T*>(address);
 }
 
-__device__ inline Halves<8> load_fresh(const Halves<8>* address) {
+__device__ inline Words<4> load_fresh(const Words<4>* address) {
   Words<4> w;
   asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w.at[0]), "=r"(w.at[1]), "=r"(w.at[2]), "=r"(w.at[3])
                : "l"(address));
-  Halves<8> halves;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) halves.at[i] = w.at[i / 2] >> i % 2 * 16;
-  return halves;
+  return w;
+}
+
+__device__ inline Halves<8> load_fresh(const Halves<8>* address) {
+  return as_halves(load_fresh(reinterpret_cast<const Words<4>*>(address)));
 }
 
 // As `load_fresh`, for what many CTAs read: it may be served by L1.

@@ -85,6 +85,15 @@ __device__ inline void fence_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Four 8 x 8 matrices of 16-bit elements, laid out as accumulators are, to shared memory. Lane `l`
+// names the place of column `l % 8` of matrix `l / 8`.
+__device__ inline void store_matrices_transposed(u32 shared_address, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_address), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 // ---- mbarriers. A phase ends when the given count have arrived. ----
 
 __device__ inline void init_barrier(u32 barrier, u32 arrivals) {
@@ -93,6 +102,12 @@ __device__ inline void init_barrier(u32 barrier, u32 arrivals) {
 
 __device__ inline void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrive, and have the phase also wait for TMA to deliver this many bytes.
+__device__ inline void arrive_after_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 // Arrive once every `cp.async` that this thread has started has landed.
@@ -129,15 +144,14 @@ __device__ inline void prefetch_tensor_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-// Start to copy a box of `bytes` from a matrix. It arrives on the barrier once they have landed.
-__device__ inline void tma_load(u32 target, const TensorMap* map, int row, int column, u32 bytes,
+// Start to copy a box of a matrix. Its bytes count on the barrier as they land.
+__device__ inline void tma_load(u32 target, const TensorMap* map, int row, int column,
                                 u32 barrier) {
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%5], %4;"
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %2}], [%5];"
+      " [%0], [%1, {%3, %2}], [%4];"
       :
-      : "r"(target), "l"(map), "r"(row), "r"(column), "r"(bytes), "r"(barrier)
+      : "r"(target), "l"(map), "r"(row), "r"(column), "r"(barrier)
       : "memory");
 }
 

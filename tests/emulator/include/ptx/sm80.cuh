@@ -18,6 +18,12 @@ struct alignas(kCount % 8 ? 2 * (kCount & -kCount) : 16) Halves {
   u16 at[kCount];
 };
 
+inline Halves<8> as_halves(const Words<4>& words) {
+  Halves<8> halves;
+  for (int i = 0; i < 8; ++i) halves.at[i] = words.at[i / 2] >> i % 2 * 16;
+  return halves;
+}
+
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
 template <typename T>
@@ -42,16 +48,18 @@ float widen(u16 value) {
 }
 
 template <int kType>
+float widen_half(u32 pair, int half) {
+  return widen<kType>(pair >> half * 16);
+}
+
+template <int kType>
 u16 narrow(float value) {
   return emulator::narrow(kEmulated<kType>, value);
 }
 
-inline u32 narrow_pair(float low, float high) {
-  const auto finite = [](float value) -> u32 {
-    const u16 half = narrow<kFloat16>(value);
-    return half - ((half & 0x7fff) == 0x7c00);
-  };
-  return finite(low) | finite(high) << 16;
+template <int kType>
+u32 narrow_pair(float low, float high) {
+  return narrow<kType>(low) | u32(narrow<kType>(high)) << 16;
 }
 
 template <int kType>
@@ -73,14 +81,23 @@ u32 multiply_pair(u32 a, u32 b) {
 
 inline u32 broadcast_half(u32 pair, int half) { return u16(half ? pair >> 16 : pair) * 0x10001u; }
 inline u32 mask_and_flip(u32 word, u32 mask, u32 bits) { return (word & mask) ^ bits; }
+inline u32 multiply_add(u32 a, u32 b, u32 c) { return a * b + c; }
 
 // ---- Reductions ----
 
-template <typename T, int kWarps, typename Combine>
-T cta_reduce(T value, T (&of_warps)[kWarps], Combine combine) {
+template <typename T, typename Combine>
+T warp_reduce(T value, Combine combine) {
   for (int distance = 16; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
   }
+  return value;
+}
+
+inline u32 warp_max(u32 value) { return warp_reduce(value, max<u32, u32>); }
+
+template <typename T, int kWarps, typename Combine>
+T cta_reduce(T value, T (&of_warps)[kWarps], Combine combine) {
+  value = warp_reduce(value, combine);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
   __syncthreads();
   T result = 0;

@@ -29,6 +29,8 @@ void wait_for_wgmma() {
   emulator::wait_for_wgmma(kGroupsLeftInFlight);
 }
 
+using emulator::store_matrices_transposed;
+
 inline void fence_wgmma() {}
 inline void fence_shared() {}
 
@@ -39,6 +41,7 @@ using emulator::init_barrier;
 using emulator::wait_for_phase;
 
 inline void arrive(u32 barrier) { emulator::arrive(barrier, 0); }
+inline void arrive_after_bytes(u32 barrier, u32 bytes) { emulator::arrive(barrier, bytes); }
 
 // PTX does not say which lane, so this is not the one that a kernel might count on.
 inline bool is_elected() {
@@ -54,11 +57,7 @@ struct alignas(64) TensorMap {
 
 inline void prefetch_tensor_map(const TensorMap*) {}
 
-inline void tma_load(u32 target, const TensorMap* map, int row, int column, u32 bytes,
-                     u32 barrier) {
-  emulator::arrive(barrier, bytes);
-  emulator::tma_load(target, map, row, column, barrier);
-}
+using emulator::tma_load;
 
 // ---- Registers ----
 
