@@ -108,8 +108,10 @@ def measure(shape: dict[str, Any], tokenizer: Any, samples: int, device: torch.d
     return meter
 
 
-def counts_of(samples: int, rounds: int) -> dict[str | None, int]:
-    schedule = Schedule(samples // BATCH, WINDOW_TOKENS, seed=0, is_written=True)
+def counts_of(shape: dict[str, Any], samples: int, rounds: int) -> dict[str | None, int]:
+    schedule = Schedule(
+        samples // BATCH, WINDOW_TOKENS, 0, True, has_experts="num_experts" in shape
+    )
     return {
         None: 1,
         "rounds": rounds,
@@ -134,7 +136,9 @@ def report(
 ) -> None:
     whole, layers = random_model(shape, torch.device("meta")), shape["num_hidden_layers"]
     tokens = within_context(WINDOW_TOKENS, whole.config)
-    real = counts_of(SAMPLES, ceil(SAMPLES / samples_at_once(whole, tokens, memory_of(device))))
+    real = counts_of(
+        shape, SAMPLES, ceil(SAMPLES / samples_at_once(whole, tokens, memory_of(device)))
+    )
     heads = [f"{count} layers, {samples} samples" for count in meters]
     print("| Stage |", " | ".join(heads), f"| Scaled by | {layers} layers, {SAMPLES} samples |")
     print("|---|" + "--:|" * len(meters) + "---|--:|")
@@ -144,7 +148,10 @@ def report(
 
     rows = []
     for stage, (*_, unit) in STAGES.items():
-        each = {n: m.seconds[stage] / counts_of(samples, m.rounds)[unit] for n, m in meters.items()}
+        each = {
+            n: m.seconds[stage] / counts_of(shape, samples, m.rounds)[unit]
+            for n, m in meters.items()
+        }
         peaks = {n: meter.peaks[stage] for n, meter in meters.items()}
         row = [(meter.seconds[stage], meter.peaks[stage]) for meter in meters.values()]
         row.append((extrapolate(each, layers) * real[unit], extrapolate(peaks, layers)))

@@ -45,7 +45,7 @@ def stop(calibrate, model, stage, at, **flags):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_the_seed_decides_the_bytes(source, calibrate, cache, family, device):
     model = source(family)
     first, again, other = (

@@ -103,6 +103,7 @@ def test_each_device_loses_less(source, calibrate, family, device):
     assert loss < 0.9 * without
 
 
+@pytest.mark.slow
 def test_experts_fitted_together_lose_what_they_do_one_by_one(source, calibrate, monkeypatch):
     together = calibrate(original := source("qwen3_moe"), "together")
     monkeypatch.setattr("vllm_blockq.calibration.fitting._CPU_BYTES", 0)

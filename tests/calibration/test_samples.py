@@ -9,7 +9,9 @@ import torch
 
 from support.evaluating import byte_tokenizer
 from support.tiny_models import tiny_model
-from vllm_blockq.calibration.samples import cut_samples, read_data
+from vllm_blockq.calibration.fitting import _floors_of
+from vllm_blockq.calibration.layered import Batch
+from vllm_blockq.calibration.samples import cut_samples, openings_in, read_data
 from vllm_blockq.calibration.writing import Author, _draw
 from vllm_blockq.checkpoint.formats import open_checkpoint
 
@@ -40,6 +42,35 @@ def test_one_sample_in_four_is_a_chat_in_the_templates_own_marks():
         assert all(one != other for one, other in pairwise(roles))
     plain = [text for number, text in enumerate(texts) if number % 4]
     assert all(text.startswith("<s>") and "<end>" not in text for text in plain)
+
+
+def test_every_other_sample_opens_a_sentence():
+    tokenizer = byte_tokenizer(with_start=False)
+    author = Author(tokenizer, 301)
+    author._openers = [stand_in := 7]  # a vocabulary of bytes has no words
+    with torch.no_grad():
+        ids = author.write(tiny_model("llama"), range(8), 16, seed=0)
+    opening = [*tokenizer(".").input_ids, stand_in]
+    assert [row[1:3].tolist() == opening for row in ids] == [False, True] * 4
+
+
+def test_openings_start_anywhere_in_the_text_unless_a_bos_token_comes_first():
+    samples = torch.arange(64 * 512).view(64, 512)
+    openings = torch.cat(openings_in(samples.split(4)))
+    assert len(openings[:, 0].unique()) == len(openings) == 512
+    assert (openings.diff() == 1).all()
+    assert openings[:, 0].max() > 63 * 512
+    samples[:, 0] = 1
+    assert openings_in(samples.split(4)) == []
+
+
+def test_a_first_token_counts_for_more_until_it_has_become_a_sink():
+    hidden = torch.ones(2, 8, 4)
+    hidden[1, 0] = 1000
+    floors = _floors_of([Batch(hidden, [])]).view(2, 8)
+    assert (floors[:, 1:] == 1).all()
+    assert floors[0, 0] > 10
+    assert floors[1, 0] < 0.001
 
 
 def test_tokens_are_drawn_by_their_probability():

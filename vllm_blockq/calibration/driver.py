@@ -37,6 +37,7 @@ from vllm_blockq.evaluation.loading import (
     without_warnings,
 )
 from vllm_blockq.evaluation.windows import WINDOW_TOKENS, require_known, within_context
+from vllm_blockq.modules import Role
 from vllm_blockq.recipe import Recipe
 
 
@@ -60,9 +61,8 @@ def calibrating(
     text = read_data(settings.data) if settings.data else None  # before a download
     source = CheckpointSource(open_checkpoint(folder := Folder(model, revision)), trust_remote_code)
     _require_float_language_model(source)
-    if not (
-        widths := {format.bits for format in plan_conversion(source, recipe).values() if format}
-    ):
+    formats = {name: each for name, each in plan_conversion(source, recipe).items() if each}
+    if not (widths := {format.bits for format in formats.values()}):
         raise ValueError("The options leave every matrix in float, so none can be calibrated.")
     tokenizer = load_tokenizer(folder, trust_remote_code)
     if (
@@ -84,7 +84,10 @@ def calibrating(
         samples = Author(tokenizer, config.vocab_size)
         require_known(max(samples.given_tokens(), default=0), tokenizer, config)
         content = repr(vars(samples))
-    schedule = Schedule(count // BATCH, tokens, settings.seed, is_written=text is None)
+    has_experts = any(
+        w.role == Role.EXPERT_UP and w.name in formats for w in source.weights.values()
+    )
+    schedule = Schedule(count // BATCH, tokens, settings.seed, text is None, has_experts)
 
     load = partial(load_model, type(source.model), dtype=_dtype_for(source, device, max(widths)))
     quantize = partial(quantize_checkpoint, model, recipe=recipe, revision=revision, device=device)

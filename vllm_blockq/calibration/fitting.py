@@ -23,6 +23,8 @@ from vllm_blockq.calibration.tracing import Trace, inputs_of
 
 _REFIT = 0.5  # all the way would fit the samples' noise
 _LEAST_SENSITIVITY = 0.1  # of the mean, as one pass gives a rough estimate
+_HUGE = 10  # times the median token's squared length, in the residual stream
+_FIRST_TOKEN = 30  # times the least sensitivity
 _RUN_TOKENS = 4096  # that are widened to float32 at once
 _RARE = 0.25  # an expert with fewer routes than this for each column is left as it is
 _HELD_OUT = 8  # one in so many of an expert's tokens judges its result
@@ -94,6 +96,7 @@ class LayerFit:
         self._floats = floats = student.model.floats(number)
         self._quantized = Trace(student.model, number, dict(floats), quantized)
         self._original = Trace(student.model, number, floats, original)
+        self._floors = _floors_of(original)
         self.rare: list[str] = []  # the modules of experts that got few tokens
 
     def run(self, plain: Values, sensitivities: Sequence[Mapping[str, Tensor]]) -> Matrices:
@@ -104,7 +107,9 @@ class LayerFit:
                 fitted |= self._fit_experts(group, plain, sensitivities)
             else:
                 inputs = self._inputs_of(group)
-                inputs = inputs.weighed(_token_weights(group, sensitivities, inputs.quantized))
+                inputs = inputs.weighed(
+                    _token_weights(group, sensitivities, inputs.quantized, self._floors)
+                )
                 weights = {s.name: s.upright(self._floats[s.parameter]) for s in group}
                 fitted |= _fit(weights, [inputs], plain)
                 del inputs  # before the next are gathered
@@ -130,7 +135,7 @@ class LayerFit:
         activate = layer._apply_gate if layer.has_gate else layer.act_fn
         hidden, ids, shares = self._quantized.inputs(layer)[:3]
         inputs = Inputs(hidden, self._original.inputs(layer)[0])
-        importance = _token_weights(slots, sensitivities, hidden)
+        importance = _token_weights(slots, sensitivities, hidden, self._floors)
         shares = shares.float() / shares.float().square().mean().sqrt()
         routes = _routes_of(len(up.modules), ids, shares, importance, hidden.shape[1])
         for expert in range(len(up.modules)):
@@ -199,16 +204,31 @@ def _experts_at_once(weights: Tensor) -> int:
 
 
 def _token_weights(
-    slots: list[Slot], sensitivities: Sequence[Mapping[str, Tensor]], x: Tensor
+    slots: list[Slot], sensitivities: Sequence[Mapping[str, Tensor]], x: Tensor, floors: Tensor
 ) -> Tensor:
-    """Give factors for the inputs. A matrix that no gradient reaches weighs all tokens alike."""
+    """Give factors for the inputs. A matrix that no gradient reaches has only their floors."""
     total = x.new_zeros(len(x), dtype=torch.float32)
     for slot in slots:
         if slot.name in sensitivities[0]:
             total += torch.cat([batch[slot.name] for batch in sensitivities]).to(x.device)
     # The greatest are levelled, or a few tokens would have to tell of all the columns.
     total.clamp_(max=total.topk(min(x.shape[1], len(x)) // 8 + 1).values[-1])
-    return (total / total.mean()).nan_to_num_(0, 0).add_(_LEAST_SENSITIVITY).sqrt_()
+    least = floors if len(floors) == len(x) else 1  # a layer may hold several rows for a token
+    return (total / total.mean()).nan_to_num_(0, 0).add_(_LEAST_SENSITIVITY * least).sqrt_()
+
+
+def _floors_of(batches: Sequence[Batch]) -> Tensor:
+    """Scale each token's least weight.
+
+    A first token counts for more while it becomes an attention sink: no gradient tells how near
+    that is to failing. Afterwards its errors are as huge as it is, and harmless.
+    """
+    sizes = [batch.hidden.float().square().sum(-1) for batch in batches]
+    huge = _HUGE * torch.cat([each.flatten() for each in sizes]).median()
+    floors = [(huge / each).nan_to_num_(1).clamp_(max=1) for each in sizes]
+    for each in floors:
+        each[..., 0] *= _FIRST_TOKEN
+    return torch.cat([each.flatten() for each in floors])
 
 
 def _routes_of(

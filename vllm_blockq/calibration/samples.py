@@ -1,6 +1,6 @@
 """Samples from the user's text or chats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,9 @@ from vllm_blockq.evaluation.texts import Chat, Text, read_file
 from vllm_blockq.evaluation.windows import CHAT_TOKENS, start_tokens
 
 LEAST_SAMPLES = 16
+_OPENING_TOKENS, _MOST_OPENINGS = 4, 512
+_LEAST_GAP = 61  # between two openings' starts, in tokens
+_OPENINGS_AT_ONCE = 64  # as a recurrent layer pads each to a whole chunk
 LEAST_VARIETY = 12  # different tokens
 _MOST_CHARACTERS = 1 << 25  # that are read of a file
 _PIECE_CHARACTERS = 1 << 16  # of a long document, so that samples come from all over it
@@ -64,3 +67,17 @@ def _pieces(text: Text) -> Iterator[Chat | str]:
         else:
             starts = range(0, len(record), _PIECE_CHARACTERS)
             yield from (record[start : start + _PIECE_CHARACTERS] for start in starts)
+
+
+def openings_in(batches: Sequence[Tensor]) -> list[Tensor]:
+    """Cut very short samples from some batches, so that the fit meets many first tokens.
+
+    A model builds its attention sink at the first place, from that token alone, and a whole text
+    is lost if that fails. After a BOS token there is nothing to learn.
+    """
+    samples = torch.cat([*batches])
+    if len(samples[:, 0].unique()) == 1:
+        return []
+    tokens = samples.flatten()
+    pieces = tokens.unfold(0, _OPENING_TOKENS, max(len(tokens) // _MOST_OPENINGS, _LEAST_GAP))
+    return [*pieces[:_MOST_OPENINGS].contiguous().split(_OPENINGS_AT_ONCE)]

@@ -13,7 +13,9 @@ from vllm_blockq.calibration.layered import SHELL
 from vllm_blockq.calibration.student import Student
 
 BATCH = 4  # samples
-ROUND = 16  # batches that pass through each layer together; fitting on more wins almost nothing
+ROUND = 16  # batches that pass through each layer together
+# Batches to fit on. More win a dense model almost nothing, but an expert sees only a share.
+_FITTED, _FITTED_FOR_EXPERTS = 16, 40
 _EPOCHS = 2
 _HELD_OUT = 16  # one batch in so many
 
@@ -34,6 +36,7 @@ class Schedule:
     tokens: int  # of a sample
     seed: int
     is_written: bool  # by the model
+    has_experts: bool
 
     @property
     def samples(self) -> int:
@@ -46,7 +49,7 @@ class Schedule:
 
     @property
     def fitted(self) -> int:
-        return min(self.taught, ROUND)
+        return min(self.taught, _FITTED_FOR_EXPERTS if self.has_experts else _FITTED)
 
     @property
     def distilling_steps(self) -> int:

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from vllm_blockq.calibration.layered import SHELL
 from vllm_blockq.calibration.student import Student
 
+_LOGIT_TOKENS = 512  # whose logits are held at once
+
 
 def sensitivities(
     student: Student, ids: Sequence[Tensor], seeds: Sequence[int]
@@ -25,7 +27,7 @@ def sensitivities(
     def start(index: int, hidden: Tensor) -> None:
         """Send back a random vector whose covariance is the Fisher information of the logits."""
         chance = torch.Generator(model.device).manual_seed(seeds[index])
-        for sample in hidden.split(1, dim=-3):
+        for sample in hidden.split(max(_LOGIT_TOKENS // hidden.shape[-2], 1), dim=-3):
             logits = model.logits(shell, sample)
             chances = logits.detach().softmax(-1, torch.float32)
             signs = torch.empty_like(chances).bernoulli_(generator=chance).mul_(2).sub_(1)

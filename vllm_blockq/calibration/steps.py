@@ -15,6 +15,7 @@ from vllm_blockq.calibration.distilling import Distiller, Example, mean_divergen
 from vllm_blockq.calibration.fitting import LayerFit, fit_head
 from vllm_blockq.calibration.journal import Journal
 from vllm_blockq.calibration.layered import SHELL, memory_of
+from vllm_blockq.calibration.samples import openings_in
 from vllm_blockq.calibration.schedule import ROUND, Schedule, Stage
 from vllm_blockq.calibration.sensitivity import sensitivities
 from vllm_blockq.calibration.student import Student, Values
@@ -81,9 +82,11 @@ class Steps:
         student, model, journal, rare = self.student, self._model, self._journal, list[str]()
         targets = [example.target for example in examples]
         values = {**plain, **journal.once("head", partial(fit_head, student, plain, targets))}
-        weights = self._weigh(examples)
+        ids = [example.ids for example in examples]
+        ids += openings_in(ids)
+        weights = self._weigh(ids, batch_bytes=targets[0].nbytes)
         quantized, original = (
-            [model.begin(shell, example.ids) for example in examples]
+            [model.begin(shell, each) for each in ids]
             for shell in (student.tensors(SHELL, values), model.floats(SHELL))
         )
 
@@ -126,21 +129,21 @@ class Steps:
         numbers = self._clock.count(Stage.CHECKING, len(candidates))
         return [mean_divergence(self.student, candidates[number], examples) for number in numbers]
 
-    def _weigh(self, examples: Sequence[Example]) -> list[dict[str, Tensor]]:
+    def _weigh(self, ids: Sequence[Tensor], batch_bytes: int) -> list[dict[str, Tensor]]:
         """On a GPU, batches share each layer's uploads. No result depends on how many do."""
         model, at_once, ready = self._model, 1, dict[int, dict[str, Tensor]]()
         if model.device.type != "cpu":
-            each = examples[0].target.nbytes * (len(model.layers) + 2)
+            each = batch_bytes * (len(model.layers) + 2)
             at_once = max(int(_WEIGHING_SHARE * memory_of(model.device) / each), 1)
 
         def weigh(number: int) -> dict[str, Tensor]:
             if number not in ready:
-                numbers = range(len(examples))[number : number + at_once]
-                found = sensitivities(self.student, [examples[n].ids for n in numbers], numbers)
+                numbers = range(len(ids))[number : number + at_once]
+                found = sensitivities(self.student, [ids[n] for n in numbers], numbers)
                 ready.update(zip(numbers, found, strict=True))
             return ready.pop(number)
 
-        return self._in_rounds(Stage.WEIGHING, len(examples), weigh)
+        return self._in_rounds(Stage.WEIGHING, len(ids), weigh)
 
     def _in_rounds(self, stage: Stage, count: int, run: Callable[[int], Any]) -> list[Any]:
         steps = [f"{stage.name.lower()}-{number}" for number in range(count)]

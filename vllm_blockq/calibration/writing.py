@@ -1,6 +1,7 @@
 """Samples that the model writes itself: plain text, and chats if it has a template."""
 
 import math
+import re
 from collections.abc import Generator, Sequence
 from dataclasses import astuple, dataclass
 from itertools import chain, cycle
@@ -16,6 +17,7 @@ from vllm_blockq.evaluation.chats import STAND_IN, TIMELESS
 from vllm_blockq.evaluation.windows import start_tokens
 
 CHAT_EVERY = 4  # one sample in so many is a chat
+_CAPITALIZED = re.compile("[Ġ▁][A-Z][a-z]{2,}")  # after a space, as BPE and SentencePiece spell it
 _MOST_AT_ONCE, _CACHE_BYTES = 256, 4 << 30
 _CACHES = ("past_key_values", "cache_params")  # as Mamba calls its own
 # Not cuDNN's, which builds a plan for each new length.
@@ -42,6 +44,11 @@ class Author:
         # Merges are numbered by frequency, after the bytes, so these are the common words.
         common = range(self._vocabulary // 200, self._vocabulary // 6 + 1)
         self._first_words = [id for id in common if id not in added] or [0]
+        spellings = tokenizer.convert_ids_to_tokens(range(self._vocabulary))
+        self._openers = [
+            id for id, word in enumerate(spellings) if _CAPITALIZED.fullmatch(word or "")
+        ]
+        self._stop = tokenizer("So.", add_special_tokens=False).input_ids[-1:]
         self._start = start_tokens(tokenizer)
         self.marks = _chat_marks(tokenizer) if tokenizer.chat_template else None
         turns = (self.marks.before_answer, self.marks.before_question) if self.marks else ()
@@ -49,14 +56,16 @@ class Author:
 
     def given_tokens(self) -> list[int]:
         """List those that come from the tokenizer or the template, and not from the model."""
-        return list(chain(self._start, *(astuple(self.marks) if self.marks else ())))
+        return list(chain(self._start, self._stop, *(astuple(self.marks) if self.marks else ())))
 
     def write(self, model: Any, numbers: Sequence[int], tokens: int, seed: int) -> Tensor:
-        """Sample at temperature 1, as [sample, token]. `numbers` tell which are chats."""
+        """Sample at temperature 1, as [sample, token]. `numbers` tell each one's kind."""
         chance = torch.Generator().manual_seed(seed)
         sampler = torch.Generator(model.device).manual_seed(seed)
         scripts = [
-            self._chat(self.marks) if self.marks and n % CHAT_EVERY == 0 else self._text(chance)
+            self._chat(self.marks)
+            if self.marks and n % CHAT_EVERY == 0
+            else self._text(chance, is_prose=n % 2 == 1)
             for n in numbers
         ]
         columns, past = [[next(script) for script in scripts]], dict[str, Any]()
@@ -69,15 +78,22 @@ class Author:
             columns.append([each.send(id) for each, id in zip(scripts, written, strict=True)])
         return torch.tensor(columns).T.contiguous()
 
-    def _text(self, chance: torch.Generator) -> Script:
-        """Start from a random word, and from another whenever the text ends."""
-        for id in self._start:  # noqa: UP028, as a list cannot be sent to
+    def _text(self, chance: torch.Generator, is_prose: bool) -> Script:
+        """Start from a random word, and from another whenever the text ends.
+
+        The common words of a vocabulary may be those of code. So prose goes on from a full stop
+        and a capitalized word.
+        """
+
+        def pick(words: list[int]) -> int:
+            return words[int(torch.randint(len(words), (), generator=chance))]
+
+        for id in self._start:
             yield id
         while True:
-            word = self._first_words[
-                int(torch.randint(len(self._first_words), (), generator=chance))
-            ]
-            written = yield word
+            opening = [*self._stop, pick(self._openers)] if is_prose and self._openers else []
+            for id in (pick(self._first_words), *opening):
+                written = yield id
             while written not in self._ends:
                 written = yield written
 
