@@ -1,37 +1,36 @@
-"""Make a calibrated GPTQ checkpoint to compare with: pass MODEL and OUT_DIR.
+"""Make a GPTQ checkpoint to compare with: pass MODEL, OUT_DIR and a file from own_samples.py.
 
-This needs llmcompressor, and not blockq. The text is Python's own language reference.
+This needs llmcompressor, and not blockq. The head and the embedding stay in float.
 """
 
 import sys
-from pydoc_data.topics import topics
+import time
 
 import torch
-from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-SAMPLES, TOKENS = 32, 512
 WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32}
 
 
-def main(name: str, out: str) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    pages = tokenizer([" ".join(page.split()) for page in topics.values()]).input_ids
-    samples = [ids[:TOKENS] for ids in pages if len(ids) >= TOKENS][:SAMPLES]
-    masks = [[1] * TOKENS] * len(samples)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)  # quicker on a CPU
+def main(name: str, out: str, samples_path: str) -> None:
+    samples = torch.load(samples_path)
+    rows = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in samples]
+    model = AutoModelForCausalLM.from_pretrained(name)
     scheme = {"targets": ["Linear"], "weights": WEIGHTS}
+
+    start = time.perf_counter()
     oneshot(
         model=model,
-        dataset=Dataset.from_dict({"input_ids": samples, "attention_mask": masks}),
+        dataset=DataLoader(rows),
         recipe=GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"]),
         num_calibration_samples=len(samples),
     )
-    model.to(torch.bfloat16).save_pretrained(out, save_compressed=True)
-    tokenizer.save_pretrained(out)
-    print(f"Calibrated on {len(samples)} samples of {TOKENS} tokens.")
+    model.save_pretrained(out, save_compressed=True)
+    AutoTokenizer.from_pretrained(name).save_pretrained(out)
+    print(f"GPTQ took {time.perf_counter() - start:.1f} s, on samples of {list(samples.shape)}.")
 
 
 if __name__ == "__main__":

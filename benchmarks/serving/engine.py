@@ -104,8 +104,8 @@ def weight_gib(model: torch.nn.Module) -> float:
 def fill_codes(model: torch.nn.Module) -> None:
     """The dummy loader leaves vLLM's codes empty, and zeros draw less power than real weights."""
     for name, weight in model.named_parameters():
-        if name.endswith("weight_packed"):
-            weight.data.copy_(torch.randint_like(weight, -(2**31), 2**31 - 1))
+        if name.endswith("weight_packed") and weight.dtype == torch.int32:
+            weight.data.random_(-(2**31), 2**31)
 
 
 def build_case(model: str, method: str, saturated: bool) -> Timer:
