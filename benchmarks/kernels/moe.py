@@ -55,7 +55,8 @@ def build_case(shape: str, method: str, options: argparse.Namespace) -> Timer:
         times = {}
         for tokens, calls in sorted(cases.items()):  # large products slow the clock
             with forward_pass(num_tokens=tokens):
-                times[tokens] = microseconds(calls, routings_and_replays(tokens)[1])
+                replays = options.replays or routings_and_replays(tokens)[1]
+                times[tokens] = microseconds(calls, replays)
         return times
 
     return time_all
@@ -91,6 +92,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--block-size", type=int, default=32)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--replays", type=int, help="more of them slow the largest cases")
     parser.add_argument("--json", type=Path, help="also write the microseconds to this file")
     options = parser.parse_args()
     if not torch.cuda.is_available():

@@ -209,8 +209,8 @@ def _launch(
     hidden = (x.new_empty if stride == layout.down.columns else x.new_zeros)(routes, stride)
     if direct:
         ctas = routes * row_tiles("moe_up", layout.up.rows) + _RELAY_CTAS
-        through_up = (*up, x, input_weights, hidden, stride)
-        run("moe_up", ctas, *routing, None, None, routes, *through_up, None)
+        through_up: tuple[Any, ...] = (*up, x, input_weights, hidden, stride, None)
+        run("moe_up", ctas, *routing, None, None, routes, *through_up)
         ctas = len(y) * row_tiles("moe_down_sum", layout.down.rows)
         run("moe_down_sum", ctas, *routing, *down, hidden, output_weights, y)
         return
@@ -227,8 +227,8 @@ def _launch(
         launch_persistent(kernel, tiling, up, (x, scales), hidden, groups)
     else:
         ctas = count * row_tiles("moe_up", layout.up.rows) + _RELAY_CTAS
-        through_up = (*up, x, input_weights, hidden, stride)
-        kernel.launch(ctas, *routing, order, groups, count, *through_up, scales)
+        through_up = (*up, x, input_weights, hidden, stride, scales)
+        kernel.launch(ctas, *routing, order, groups, count, *through_up)
 
     kernel, tiling = plan.kernels["moe_down", size], plan.tilings["moe_down", size]
     width, part_type = layout.down.rows, launch.PART_TYPES[plan.activation_bits]
