@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from vllm_blockq.cli.evaluate import evaluate
+from vllm_blockq.cli.export import export
 from vllm_blockq.cli.inspect import inspect
 from vllm_blockq.cli.quantize import quantize
 
@@ -32,6 +33,7 @@ app = typer.Typer(
 app.command()(quantize)
 app.command()(inspect)
 app.command("eval")(evaluate)
+app.command()(export)
 
 
 def _print_version(asked: bool) -> None:

@@ -21,6 +21,8 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MUL
 _BEFORE_KEY = re.compile(r"(?<=\n)(?=[^\s#-])")
 # The source's own parents and scores, which would pass for this checkpoint's.
 _OF_THE_SOURCE = ("base_model", "base_model_relation", "model-index", "eval_results")
+# Tags that name a format, which an export may not have.
+_OF_THE_CHECKPOINT = (METHOD, "compressed-tensors", "onnx", "safetensors", "transformers.js")
 
 
 class Card:
@@ -41,18 +43,50 @@ class Card:
         (folder / README).touch()
 
     def write(self, folder: Path, origin: Origin, modules: Mapping[str, MatrixHeader]) -> None:
-        tags = self._metadata.get("tags", [])
-        tags = tags if isinstance(tags, list) else [tags]
-        metadata = {k: v for k, v in self._metadata.items() if k not in _OF_THE_SOURCE} | {
-            "base_model": origin.source,
-            "base_model_relation": "quantized",
-            "tags": tags if METHOD in tags else [*tags, METHOD],
-        }
-        card = ModelCard(f"---\n{{}}\n---\n\n{_text(origin, modules.values(), self._source_card)}")
+        tags = _tags_of(self._metadata)
+        text = _text(origin, modules.values(), self._source_card)
+        self._save(folder, origin.source, text, tags=tags if METHOD in tags else [*tags, METHOD])
+
+    def _save(self, folder: Path, source: str | None, text: str, **changes: Any) -> None:
+        metadata = {k: v for k, v in self._metadata.items() if k not in _OF_THE_SOURCE}
+        metadata |= {"base_model": source, "base_model_relation": "quantized", **changes}
+        card = ModelCard(f"---\n{{}}\n---\n\n{text}")
         card.data = ModelCardData()
         for key, value in metadata.items():  # the constructor would reshape some
             card.data[key] = value
         card.save(folder / README)
+
+
+class ExportCard(Card):
+    """Takes the place of the checkpoint's card, which tells of the plugin and of blockq's format."""
+
+    def reserve(self, folder: Path) -> None:
+        old = folder / README
+        metadata = _metadata_of(old.read_bytes()) if old.is_file() else {}
+        if METHOD not in _tags_of(metadata):  # version 1 has the source's own
+            return super().reserve(folder)
+        self._metadata = metadata
+        if (folder / (_SOURCE_PREFIX + README)).is_file():
+            self._source_card = _SOURCE_PREFIX + README
+
+    def write_for(
+        self, folder: Path, origin: Origin | None, format: str, library: str, sections: str
+    ) -> None:
+        source = origin.source if origin else None
+        own = self._source_card
+        text = (
+            f"# {source or 'A model'}, quantized, in the {format} format\n\n"
+            f"{_linked(origin)}, quantized with blockq and exported to run without it."
+            + (f" Its own card is [{own}]({own})." if own else "")
+            + f"\n\n{sections}\n"
+        )
+        tags = [tag for tag in _tags_of(self._metadata) if tag not in _OF_THE_CHECKPOINT]
+        self._save(folder, source, text, tags=[*tags, format], library_name=library)
+
+
+def _tags_of(metadata: Mapping[str, Any]) -> list[Any]:
+    tags = metadata.get("tags", [])
+    return tags if isinstance(tags, list) else [tags]
 
 
 def _metadata_of(content: bytes) -> dict[str, Any]:
@@ -87,11 +121,14 @@ def _parsed(yaml: str) -> dict[str, Any] | None:
         return None
 
 
+def _linked(origin: Origin | None) -> str:
+    if origin is None or not origin.source:
+        return "A local model"
+    revision = f" at revision `{origin.revision}`" if origin.revision else ""
+    return f"[{origin.source}](https://huggingface.co/{origin.source}){revision}"
+
+
 def _text(origin: Origin, modules: Collection[MatrixHeader], source_card: str | None) -> str:
-    source = "A local model"
-    if origin.source:
-        source = f"[{origin.source}](https://huggingface.co/{origin.source})"
-        source += f" at revision `{origin.revision}`" if origin.revision else ""
     maker = " ".join(filter(None, (METHOD, origin.blockq_version)))
     own = f" Its own card is [{source_card}]({source_card})." if source_card else ""
     against = f"--against {origin.source if origin.source and origin.fingerprint else 'MODEL'}"
@@ -100,7 +137,7 @@ def _text(origin: Origin, modules: Collection[MatrixHeader], source_card: str | 
     return f"""\
 # {origin.source or "A model"}, quantized with blockq
 
-{source}, stored in block-quantized integers by {maker}.{own}
+{_linked(origin)}, stored in block-quantized integers by {maker}.{own}
 
 ## Serving
 

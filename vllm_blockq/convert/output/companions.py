@@ -14,6 +14,7 @@ from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 from vllm_blockq.checkpoint.folder import CONFIG, INDEX, Folder, read_json
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.convert.output import copies
+from vllm_blockq.convert.output.exports import RECORD
 from vllm_blockq.convert.output.listing import fetch_files, list_files
 
 logger = logging.getLogger(__name__)
@@ -35,8 +36,9 @@ _OTHER_SETTINGS = re.compile(
 _TEXT = (".json", ".jinja", ".txt")
 _LFS_POINTER = b"version https://git-lfs."
 
-# vLLM, GPTQModel or onnxruntime-genai would take the checkpoint for what these describe.
+# blockq, vLLM, GPTQModel or onnxruntime-genai would take the checkpoint for what these describe.
 _OTHER_FORMATS = (
+    RECORD,
     "genai_config.json",
     "hf_quant_config.json",
     "quant_config.json",

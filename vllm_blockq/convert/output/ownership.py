@@ -50,10 +50,21 @@ def replaceable(out: Path, new: Path | None = None, incoming: Collection[str] = 
         if listed is None:
             listed = (*_version_1_files(out), *(n for n in incoming if _is_copied(out, new, n)))
         names = {Path(name).as_posix() for name in (CONFIG, *listed, *_weight_files(out))}
-        own = {name for name in names if _is_plain_entry(out, name)}
+        own = {name for name in names if is_plain_entry(out, name)}
+    elif name := other_model_in(out):
+        raise _not_ours(out, f"{name}, which is no part of a blockq checkpoint")
+    require_clear_way(out, own, incoming)
+    return own
+
+
+def other_model_in(out: Path) -> str | None:
+    names = sorted(os.listdir(out))
+    return next((n for n in names if is_main_weights(n) or _OTHER_MODELS.fullmatch(n)), None)
+
+
+def require_clear_way(out: Path, own: set[str], incoming: Collection[str]) -> None:
+    """Refuse a file that is not among `own`, and that the new ones would replace or lose to."""
     for name in sorted(set(os.listdir(out)) - own):
-        if manifest is None and (is_main_weights(name) or _OTHER_MODELS.fullmatch(name)):
-            raise _not_ours(out, f"{name}, which is no part of a blockq checkpoint")
         # vLLM would take Mistral's files for the model, whatever lies beside them.
         if _WRITTEN_WEIGHTS.fullmatch(name) or re.fullmatch(r"consolidated.*\.safetensors", name):
             raise _in_the_way(out / name)
@@ -62,7 +73,6 @@ def replaceable(out: Path, new: Path | None = None, incoming: Collection[str] = 
             raise _in_the_way(obstacle)
         if name not in own and os.path.lexists(out / name):
             raise _in_the_way(out / name)
-    return own
 
 
 def _manifest_in(out: Path) -> Manifest | None:
@@ -102,7 +112,7 @@ def _is_copied(out: Path, new: Path | None, name: str) -> bool:
     return name.startswith(_LICENCES) or filecmp.cmp(out / name, new / name, shallow=False)
 
 
-def _is_plain_entry(out: Path, name: str) -> bool:
+def is_plain_entry(out: Path, name: str) -> bool:
     path = out / name
     return not _obstacle_above(out, name) and os.path.lexists(path) and not path.is_dir()
 

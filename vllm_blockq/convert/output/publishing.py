@@ -25,6 +25,7 @@ from pathlib import Path
 from vllm_blockq.checkpoint.folder import CONFIG
 
 PARTIAL = ".blockq-partial"
+GENAI_CONFIG = "genai_config.json"  # by which onnxruntime-genai sees a model
 
 
 class Publisher:
@@ -113,7 +114,7 @@ class Publisher:
         _sync([self._draft])
         self._draft.replace(self._moves)
         _sync([self._partial])
-        for name in sorted(set(names) - {CONFIG}):
+        for name in sorted(set(names) - {CONFIG}, key=lambda name: (name == GENAI_CONFIG, name)):
             (self._out / name).parent.mkdir(parents=True, exist_ok=True)
             (self.new / name).replace(self._out / name)
         _sync_folders(self._out, names)

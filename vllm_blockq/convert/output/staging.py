@@ -1,15 +1,24 @@
 """An output folder: whether it may be written, and a hidden folder in it to write to meanwhile."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from filelock import FileLock, Timeout
 
 from vllm_blockq.convert.output.listing import require_target
 from vllm_blockq.convert.output.ownership import replaceable
 from vllm_blockq.convert.output.publishing import PARTIAL, Publisher, files_in
+
+
+class Owner(Protocol):
+    """Lists the files in `out` that a command may replace, as `replaceable` does for `quantize`."""
+
+    def __call__(
+        self, out: Path, new: Path | None = None, incoming: Collection[str] = ()
+    ) -> set[str]: ...
 
 
 def output_folder(out: str | Path) -> Path:
@@ -19,7 +28,7 @@ def output_folder(out: str | Path) -> Path:
     return Path(os.path.realpath(out) if ".." in Path(out).parts else out)
 
 
-def require_free(out: Path, overwrite: bool) -> None:
+def require_free(out: Path, overwrite: bool, owner: Owner = replaceable) -> None:
     for folder in (out, *out.parents):
         require_target(folder)
     if not out.exists():
@@ -29,7 +38,7 @@ def require_free(out: Path, overwrite: bool) -> None:
     if (out / PARTIAL).exists():
         with _locked(out):
             pass  # which settles what a killed run left
-    _require_room(out, overwrite)
+    _require_room(out, overwrite, owner)
 
 
 def require_apart(out: Path, source: Path, files: Iterable[Path] = ()) -> None:
@@ -46,7 +55,9 @@ def require_apart(out: Path, source: Path, files: Iterable[Path] = ()) -> None:
 
 
 @contextmanager
-def staged(out: Path, overwrite: bool, furnish: Callable[[Path], None]) -> Iterator[Path]:
+def staged(
+    out: Path, overwrite: bool, furnish: Callable[[Path], None], owner: Owner = replaceable
+) -> Iterator[Path]:
     """Yield a folder whose files replace the checkpoint in `out` if the block ends well.
 
     `furnish` first puts all but the weights and the config in it.
@@ -54,15 +65,15 @@ def staged(out: Path, overwrite: bool, furnish: Callable[[Path], None]) -> Itera
     created = [folder for folder in (out, *out.parents) if not folder.exists()]
     try:
         with _locked(out) as publisher:
-            _require_room(out, overwrite)
+            _require_room(out, overwrite, owner)
             new = publisher.new
             new.mkdir()
             furnish(new)
-            if replaceable(out, new, files_in(new)):
+            if owner(out, new, files_in(new)):
                 publisher.require_links()
             yield new
             # Again, as hours may have passed.
-            old = replaceable(out, new, files_in(new))
+            old = owner(out, new, files_in(new))
             if old and not overwrite:
                 raise ValueError(f"Another checkpoint has been put in {out} meanwhile.")
             publisher.publish(old)
@@ -72,15 +83,15 @@ def staged(out: Path, overwrite: bool, furnish: Callable[[Path], None]) -> Itera
                 folder.rmdir()
 
 
-def _require_room(out: Path, overwrite: bool) -> None:
+def _require_room(out: Path, overwrite: bool, owner: Owner) -> None:
     # A volume's root has this folder from the start.
     if not overwrite and set(os.listdir(out)) - {PARTIAL, "lost+found"}:
         try:
-            replaceable(out)
+            owner(out)
         except ValueError:
             raise ValueError(f"{out} is not empty. Name another folder.") from None
         raise ValueError(f"{out} is not empty. Name another folder, or pass --overwrite.")
-    replaceable(out)
+    owner(out)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`blockq export`: a checkpoint in a format that runs without blockq."""

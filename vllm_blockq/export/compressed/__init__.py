@@ -1,0 +1,1 @@
+"""The export for vLLM without blockq, in the format of compressed-tensors."""

@@ -1,0 +1,107 @@
+"""The format that vLLM's own kernels can serve each module in, with no weight changed.
+
+On a GPU that is what Marlin takes, the one kernel for linear layers and experts that every NVIDIA
+card from Turing on has. vLLM's CPU build takes a part of that.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from blockq_kernels.format import Format
+from vllm_blockq.checkpoint.manifest import MatrixHeader
+from vllm_blockq.convert.architecture import tables_of
+from vllm_blockq.export.contents import Contents
+from vllm_blockq.export.widening import holds
+from vllm_blockq.modules import EXPERT, Module, Role, is_down_projection
+
+CODES = ((4, True), (4, False), (8, True))  # bits and symmetry, from the smallest
+GROUP_SIZES = (128, 64, 32)
+_ROW_MULTIPLE = 32  # the CPU's; a GPU needs 8, to cut packed zero points between fused parts
+_EXPERT_HIDDEN_MULTIPLE = 128
+
+
+@dataclass(frozen=True)
+class Choice:
+    format: Format | None  # None is floats
+    cause: str = ""  # of a change
+
+
+def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
+    """Choose for each quantized module. Those that vLLM runs as one layer get one choice."""
+    modules = contents.checkpoint.modules
+    layers = defaultdict(list)
+    for name in modules:
+        layers[_layer_of(name)].append(name)
+    with_floats = {_layer_of(name) for name in float_matrices(contents)}
+    heads = [head for _, head in tables_of(contents.model)]
+    choices = {}
+    for layer, names in layers.items():
+        place, is_experts = contents.places.get(names[0]), bool(EXPERT.fullmatch(names[0]))
+        if place and (isinstance(place.layer, nn.Embedding) or place.layer in heads):
+            choice = _floats("vLLM serves a quantized table only in some families, and never a tied or corrected one")
+        elif not (is_experts or (place and isinstance(place.layer, nn.Linear | Conv1D))):
+            choice = _floats("it is no linear layer of the model")
+        elif layer in with_floats:
+            choice = _floats("vLLM runs it as one layer with a module that is in float")
+        else:
+            choice = _choose({name: modules[name] for name in names}, is_experts, cpu)
+        choices |= dict.fromkeys(names, choice)
+    return choices
+
+
+def float_matrices(contents: Contents) -> list[str]:
+    """Name the modules that the checkpoint holds in float, and each of its stacks of experts."""
+    floats = contents.checkpoint.floats.items()
+    return [name.removesuffix(".weight") for name, header in floats if _is_matrix(name, header.shape)]
+
+
+def runs_on_cpu(name: str, format: Format | None) -> bool:
+    return format is None or _fits_cpu(format.bits, bool(EXPERT.fullmatch(name)))
+
+
+def _is_matrix(tensor: str, shape: Sequence[int]) -> bool:
+    return len(shape) >= 2 and not tensor.endswith("bias")
+
+
+def _layer_of(name: str) -> str:
+    expert = EXPERT.fullmatch(name)
+    return expert["layer"] if expert else Module(name, Role.LINEAR).group
+
+
+def _fits_cpu(bits: int, is_experts: bool) -> bool:
+    # Its experts' kernel needs AMX, and rounds the activations to 8 bits.
+    return bits == 4 and not is_experts
+
+
+def _choose(layer: Mapping[str, MatrixHeader], is_experts: bool, cpu: bool) -> Choice:
+    parts = layer.values()
+    formats = {part.format for part in parts}
+    if any(format.rank for format in formats):
+        return _floats("the format has no corrections")
+    if any(format.reordered for format in formats):
+        return _floats("vLLM serves no column order")
+    least_block = min(format.block_size for format in formats)
+    if least_block < min(GROUP_SIZES):
+        return _floats(f"vLLM needs blocks of {min(GROUP_SIZES)} or more")
+    whole = (size for size in GROUP_SIZES if not any(part.columns % size for part in parts))
+    size = next((size for size in whole if size <= least_block), None)
+    if size is None or any(part.rows % _ROW_MULTIPLE for part in parts):
+        return _floats(f"vLLM needs rows and columns in multiples of {_ROW_MULTIPLE}")
+    hidden_sizes = (part.rows for name, part in layer.items() if is_down_projection(name))
+    if is_experts and any(hidden % _EXPERT_HIDDEN_MULTIPLE for hidden in hidden_sizes):
+        return _floats(f"experts need a hidden size in multiples of {_EXPERT_HIDDEN_MULTIPLE}")
+    candidates = (Format(bits, size, symmetric) for bits, symmetric in CODES)
+    new = next((new for new in candidates if all(holds(new, old) for old in formats)), None)
+    if new is None:
+        return _floats("vLLM needs 8-bit codes to be symmetric, as --symmetric makes them")
+    if cpu and not _fits_cpu(new.bits, is_experts):
+        return _floats("vLLM's CPU build takes codes only of 4 bits, and none for experts")
+    return Choice(new, f"Widened to {new}: the nearest that vLLM serves for the whole layer.")
+
+
+def _floats(cause: str) -> Choice:
+    return Choice(None, f"Stored as floats: {cause}.")

@@ -1,0 +1,82 @@
+"""A checkpoint that vLLM serves with its own kernels."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from compressed_tensors.compressors.pack_quantized import pack_to_int32
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from blockq_kernels import QuantizedMatrix, dequantize
+from blockq_kernels.format import middle_code, row_chunks
+from vllm_blockq.checkpoint.folder import CONFIG
+from vllm_blockq.export.compressed.config import quantization_config
+from vllm_blockq.export.compressed.plan import float_matrices, plan_export, runs_on_cpu
+from vllm_blockq.export.compressed.shards import write_shards
+from vllm_blockq.export.contents import Contents
+from vllm_blockq.export.growth import Growth
+from vllm_blockq.export.target import Target, write_json
+from vllm_blockq.export.widening import widened
+
+
+class CompressedTensors(Target):
+    library = "transformers"
+    usage = "With this folder or its name as `PATH`:\n\n```sh\nvllm serve PATH\n```"
+
+    def __init__(self, contents: Contents, cpu: bool) -> None:
+        self._contents, self._plan = contents, plan_export(contents, cpu)
+        self._formats = {name: c.format for name, c in self._plan.items() if c.format}
+        self.growth, self.limits = Growth(), []
+        if not self._formats:
+            self.limits.append("No module is quantized, so this is a plain float checkpoint.")
+        elif not all(runs_on_cpu(name, format) for name, format in self._formats.items()):
+            self.limits.append(
+                "vLLM needs a GPU for these experts or 8-bit codes. "
+                "`blockq export --cpu` stores them as floats."
+            )
+
+    def write(self, folder: Path) -> int:
+        config = dict(self._contents.config)
+        if self._formats:
+            floats = {*float_matrices(self._contents), *self._plan} - self._formats.keys()
+            config["quantization_config"] = quantization_config(self._formats, floats)
+        write_json(folder / CONFIG, config)
+        return write_shards(folder, self._modules())
+
+    def _modules(self) -> Iterator[dict[str, Tensor]]:
+        for name in self._contents.checkpoint.floats:
+            yield {name: self._contents.tensor(name)}
+        for name in self._plan:
+            yield {f"{name}.{suffix}": tensor for suffix, tensor in self._tensors(name).items()}
+
+    def _tensors(self, name: str) -> dict[str, Tensor]:
+        matrix, choice = self._contents.matrix(name), self._plan[name]
+        if choice.format:
+            tensors = _packed(widened(matrix, choice.format))
+        else:
+            place, weight = self._contents.places.get(name), dequantize(matrix)
+            tensors = {"weight": weight.T if place and isinstance(place.layer, Conv1D) else weight}
+        if choice.format != matrix.format:
+            size = sum(tensor.nbytes for tensor in tensors.values())
+            self.growth.add(name, choice.cause, self._contents.sizes[name], size)
+        return tensors
+
+
+def _packed(matrix: QuantizedMatrix) -> dict[str, Tensor]:
+    def signed(codes: Tensor) -> Tensor:
+        return (codes.short() - middle_code(matrix.bits)).to(torch.int8)
+
+    codes, zeros = [], []
+    for rows in row_chunks(matrix.rows, matrix.columns, matrix.device):
+        fields = matrix.fields(rows)
+        codes.append(pack_to_int32(signed(fields.codes.flatten(1)), matrix.bits))
+        zeros.append(signed(fields.zeros))
+    tensors = {
+        "weight_packed": torch.cat(codes),
+        "weight_scale": matrix.scales,
+        "weight_shape": torch.tensor([matrix.rows, matrix.columns]),
+    }
+    if not matrix.format.symmetric:
+        tensors["weight_zero_point"] = pack_to_int32(torch.cat(zeros), matrix.bits, packed_dim=0)
+    return tensors

@@ -1,0 +1,1 @@
+"""The export for onnxruntime-genai. Importing its modules needs the `onnx` extra."""
