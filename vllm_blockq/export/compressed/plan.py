@@ -42,7 +42,9 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
     for layer, names in layers.items():
         place, is_experts = contents.places.get(names[0]), bool(EXPERT.fullmatch(names[0]))
         if place and (isinstance(place.layer, nn.Embedding) or place.layer in heads):
-            choice = _floats("vLLM serves a quantized table only in some families, and never a tied or corrected one")
+            choice = _floats(
+                "vLLM serves a quantized table only in some families, and never a tied or corrected one"
+            )
         elif not (is_experts or (place and isinstance(place.layer, nn.Linear | Conv1D))):
             choice = _floats("it is no linear layer of the model")
         elif layer in with_floats:
@@ -56,7 +58,9 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
 def float_matrices(contents: Contents) -> list[str]:
     """Name the modules that the checkpoint holds in float, and each of its stacks of experts."""
     floats = contents.checkpoint.floats.items()
-    return [name.removesuffix(".weight") for name, header in floats if _is_matrix(name, header.shape)]
+    return [
+        name.removesuffix(".weight") for name, header in floats if _is_matrix(name, header.shape)
+    ]
 
 
 def runs_on_cpu(name: str, format: Format | None) -> bool:
