@@ -25,6 +25,7 @@ from vllm_blockq.convert.driver import quantize_checkpoint
 pytestmark = pytest.mark.slow
 
 ENGINE = {
+    "dtype": "float16",  # bfloat16's own rounding comes to about 0.001, with or without blockq
     "skip_tokenizer_init": True,
     "enforce_eager": True,
     "max_model_len": 128,
@@ -46,18 +47,37 @@ MIXED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _no_plugins(monkeypatch):
+HAS_AVX512 = DEVICE == "cpu" and torch.cpu._is_avx512_supported()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("score.py", id="on a GPU", marks=pytest.mark.gpu),
+        pytest.param(
+            "score.py",
+            id="on a CPU",
+            marks=pytest.mark.skipif(not HAS_AVX512, reason="needs vLLM's kernels for AVX-512"),
+        ),
+        pytest.param(
+            "score_without_avx512.py",
+            id="with a GEMM in PyTorch",
+            marks=pytest.mark.skipif(DEVICE != "cpu" or HAS_AVX512, reason="vLLM has its own"),
+        ),
+    ]
+)
+def script(request, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "")
+    monkeypatch.setenv("VLLM_CPU_INT4_W4A8", "0")  # with AMX it would round the activations
+    return ROOT / "tests/engine" / request.param
 
 
-def divergences(checkpoints, tokens, vocabulary, scratch, dtype="float16"):
+def divergences(script, checkpoints, tokens, vocabulary, scratch):
     """Of each export in the engine, from its checkpoint in transformers and float32."""
-    engine = ENGINE | {"max_logprobs": vocabulary, "dtype": dtype}
+    engine = ENGINE | {"max_logprobs": vocabulary}
     folders = [export(c, "compressed-tensors", cpu=DEVICE == "cpu").folder for c in checkpoints]
     jobs = {f.name: {"engine": engine | {"model": str(f)}, "prompt": tokens} for f in folders}
     (scratch / "jobs").write_text(json.dumps(jobs))
-    log = run_python(ROOT / "tests/engine/score.py", scratch / "jobs", scratch / "result")
+    log = run_python(script, scratch / "jobs", scratch / "result")
     assert "for CompressedTensorsWNA16" in log
     assert "blockq:" not in log
     results = json.loads((scratch / "result").read_text())
@@ -67,15 +87,15 @@ def divergences(checkpoints, tokens, vocabulary, scratch, dtype="float16"):
     ]
 
 
-def test_a_real_model(tmp_path):
+def test_a_real_model(script, tmp_path):
     stored = quantize_checkpoint(REAL_MODEL, tmp_path / "stored", device=DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(stored)
     vocabulary = json.loads((stored / "config.json").read_text())["vocab_size"]
-    (kl,) = divergences([stored], tokenizer.encode(TEXT), vocabulary, tmp_path)
+    (kl,) = divergences(script, [stored], tokenizer.encode(TEXT), vocabulary, tmp_path)
     assert kl < 0.001
 
 
-def test_mixed_formats_and_experts(tmp_path):
+def test_mixed_formats_and_experts(script, tmp_path):
     """On a GPU the experts and the 8-bit layers keep their codes, and on a CPU they are floats."""
     dense = save_tiny(tmp_path / "dense", "qwen2", tied=False, intermediate_size=192)
     checkpoints = [
@@ -84,4 +104,4 @@ def test_mixed_formats_and_experts(tmp_path):
         store(save_with_clear_routes(tmp_path / "qwen", "qwen3_moe", False)),
         store(save_with_clear_routes(tmp_path / "bytes", "qwen3_moe", True), EIGHT_BIT_EXPERTS),
     ]
-    assert max(divergences(checkpoints, TOKENS, VOCABULARY, tmp_path)) < 0.001
+    assert max(divergences(script, checkpoints, TOKENS, VOCABULARY, tmp_path)) < 0.001

@@ -1,7 +1,7 @@
 """The `quantization_config` that tells vLLM each module's format."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from compressed_tensors import CompressionFormat
@@ -13,28 +13,34 @@ from compressed_tensors.quantization import (
 )
 
 from blockq_kernels.format import Format
-from vllm_blockq.modules import HEAD
+from vllm_blockq.checkpoint.places import Places
+from vllm_blockq.convert.architecture import tables_of
+from vllm_blockq.export.compressed.names import names_of
+from vllm_blockq.export.compressed.plan import float_matrices
+from vllm_blockq.export.contents import Contents
 
 _PACKED = CompressionFormat.pack_quantized.value
 
 
-def quantization_config(formats: Mapping[str, Format], floats: Collection[str]) -> dict[str, Any]:
+def quantization_config(formats: Mapping[str, Format], contents: Contents) -> dict[str, Any]:
     """The commonest format goes to every linear layer that is not named, as llm-compressor has it.
 
     So a family whose layers have other names in vLLM than in its checkpoint still finds it.
     """
-    users = defaultdict(list)
-    for name, format in formats.items():
-        users[format].append(name)
+    users: dict[Format | None, set[str]] = defaultdict(set)
+    for module in (*float_matrices(contents), *contents.checkpoint.modules):
+        users[formats.get(module)] |= names_of(module, contents)
+    commonest = [format for format, _ in Counter(formats.values()).most_common()]
+    heads = (Places(contents.model).name_of(head) for _, head in tables_of(contents.model) if head)
     groups = {
         f"group_{number}": _scheme(format, sorted(users[format]) if number else ["Linear"])
-        for number, format in enumerate(sorted(users, key=lambda format: -len(users[format])))
+        for number, format in enumerate(commonest)
     }
     return QuantizationConfig(
         config_groups=groups,
         format=_PACKED,
         quantization_status=QuantizationStatus.COMPRESSED,
-        ignore=sorted({HEAD, *floats}),  # a tied head is not stored
+        ignore=sorted({*heads, *users[None]}),  # a tied head is not stored
     ).model_dump(mode="json")
 
 

@@ -4,6 +4,7 @@ On a GPU that is what Marlin takes, the one kernel for linear layers and experts
 card from Turing on has. vLLM's CPU build takes a part of that.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ CODES = ((4, True), (4, False), (8, True))  # bits and symmetry, from the smalle
 GROUP_SIZES = (128, 64, 32)
 _ROW_MULTIPLE = 32  # the CPU's; a GPU needs 8, to cut packed zero points between fused parts
 _EXPERT_HIDDEN_MULTIPLE = 128
+_IN_A_LAYER = re.compile(r"(^|\.)layers?\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,15 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
             )
         elif not (is_experts or (place and isinstance(place.layer, nn.Linear | Conv1D))):
             choice = _floats("it is no linear layer of the model")
+        elif contents.model.config.model_type == "bloom" and layer.endswith("query_key_value"):
+            choice = _floats("vLLM's BLOOM cannot load this layer in the format")
         elif layer in with_floats:
             choice = _floats("vLLM runs it as one layer with a module that is in float")
         else:
             choice = _choose({name: modules[name] for name in names}, is_experts, cpu)
         choices |= dict.fromkeys(names, choice)
+    if "bert" in contents.model.config.model_type:
+        _require_one_format(contents, choices)
     return choices
 
 
@@ -65,6 +71,18 @@ def float_matrices(contents: Contents) -> list[str]:
 
 def runs_on_cpu(name: str, format: Format | None) -> bool:
     return format is None or _fits_cpu(format.bits, bool(EXPERT.fullmatch(name)))
+
+
+def _require_one_format(contents: Contents, choices: Mapping[str, Choice]) -> None:
+    """vLLM misnames an encoder's layers, and leaves one unloaded if it expects another format."""
+    formats = dict.fromkeys(float_matrices(contents)) | {n: c.format for n, c in choices.items()}
+    inner = {format: name for name, format in formats.items() if _IN_A_LAYER.search(name)}
+    if len(inner) > 1:
+        first, second = (f"{name} would be {f or 'floats'}" for f, name in list(inner.items())[:2])
+        raise ValueError(
+            f"vLLM needs one format in all the layers of a BERT, and {first}, but {second}. "
+            "Quantize the model again with no --skip or --overrides."
+        )
 
 
 def _is_matrix(tensor: str, shape: Sequence[int]) -> bool:

@@ -12,7 +12,7 @@ from blockq_kernels import QuantizedMatrix, dequantize
 from blockq_kernels.format import middle_code, row_chunks
 from vllm_blockq.checkpoint.folder import CONFIG
 from vllm_blockq.export.compressed.config import quantization_config
-from vllm_blockq.export.compressed.plan import float_matrices, plan_export, runs_on_cpu
+from vllm_blockq.export.compressed.plan import plan_export, runs_on_cpu
 from vllm_blockq.export.compressed.shards import write_shards
 from vllm_blockq.export.contents import Contents
 from vllm_blockq.export.growth import Growth
@@ -35,12 +35,13 @@ class CompressedTensors(Target):
                 "vLLM needs a GPU for these experts or 8-bit codes. "
                 "`blockq export --cpu` stores them as floats."
             )
+        else:
+            self.limits.append("vLLM needs a GPU for these codes, or a CPU with AVX-512.")
 
     def write(self, folder: Path) -> int:
         config = dict(self._contents.config)
         if self._formats:
-            floats = {*float_matrices(self._contents), *self._plan} - self._formats.keys()
-            config["quantization_config"] = quantization_config(self._formats, floats)
+            config["quantization_config"] = quantization_config(self._formats, self._contents)
         write_json(folder / CONFIG, config)
         return write_shards(folder, self._modules())
 
