@@ -47,6 +47,11 @@ MORE = {
     for name in ("falcon", "granitemoe", "mixtral", "phi", "qwen3_moe")
 } | {
     "bloom": Family("bloom"),
+    "jamba": Family("jamba", False, {"num_experts": 1, "attn_layer_offset": 1}),
+    "granite_hybrid_in_whole_rows": replace(
+        FAMILIES["granite_hybrid"],
+        settings=FAMILIES["granite_hybrid"].settings | {"mamba_n_heads": 32, "mamba_d_head": 8},
+    ),
     "opt": Family("opt", settings={"ffn_dim": 192}),
     "llama4_moe": Family("llama4_text", False, STACKED | {"intermediate_size_mlp": 192}),
     "qwen3_5_moe": replace(

@@ -23,6 +23,12 @@ CODES = ((4, True), (4, False), (8, True))  # bits and symmetry, from the smalle
 GROUP_SIZES = (128, 64, 32)
 _ROW_MULTIPLE = 32  # the CPU's; a GPU needs 8, to cut packed zero points between fused parts
 _EXPERT_HIDDEN_MULTIPLE = 128
+# By model type: layers that vLLM builds unquantized, or whose rows it reorders in only some tensors.
+_ONLY_IN_FLOAT = {
+    "bloom": r"\.query_key_value$",
+    **dict.fromkeys(("k2_horizon", "llama4_text"), r"\.q_proj$"),
+    **dict.fromkeys(("falcon_mamba", "jamba", "mamba"), r"\.(mamba|mixer)\."),
+}
 _IN_A_LAYER = re.compile(r"(^|\.)layers?\.\d+\.")
 
 
@@ -40,7 +46,7 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
         layers[_layer_of(name)].append(name)
     with_floats = {_layer_of(name) for name in float_matrices(contents)}
     heads = [head for _, head in tables_of(contents.model)]
-    choices = {}
+    family, choices = contents.model.config.get_text_config().model_type, {}
     for layer, names in layers.items():
         place, is_experts = contents.places.get(names[0]), bool(EXPERT.fullmatch(names[0]))
         if place and (isinstance(place.layer, nn.Embedding) or place.layer in heads):
@@ -49,14 +55,14 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
             )
         elif not (is_experts or (place and isinstance(place.layer, nn.Linear | Conv1D))):
             choice = _floats("it is no linear layer of the model")
-        elif contents.model.config.model_type == "bloom" and layer.endswith("query_key_value"):
-            choice = _floats("vLLM's BLOOM cannot load this layer in the format")
+        elif family in _ONLY_IN_FLOAT and re.search(_ONLY_IN_FLOAT[family], layer):
+            choice = _floats(f"vLLM's {family} does not load this layer's codes faithfully")
         elif layer in with_floats:
             choice = _floats("vLLM runs it as one layer with a module that is in float")
         else:
             choice = _choose({name: modules[name] for name in names}, is_experts, cpu)
         choices |= dict.fromkeys(names, choice)
-    if "bert" in contents.model.config.model_type:
+    if "bert" in family:
         _require_one_format(contents, choices)
     return choices
 
