@@ -78,10 +78,10 @@ def test_the_graph_holds_our_codes_and_one_table(tmp_path, monkeypatch):
     assert tall == [f"{TABLE}.{part}" for part in ("codes", "scales", "correction.left")]
     users = {node.op_type for node in graph.initializers[f"{TABLE}.scales"].consumers()}
     assert users == {"GatherBlockQuantized", "MatMulNBits"}
-    assert [line.rpartition(". ")[2][:15] for line in sorted(result.growth)] == [
-        "The graph holds",
-        "Scales and othe",
-    ]
+    rope, floats = sorted(result.growth)
+    assert rope.startswith("cos_cache, sin_cache: from 0 bytes to 65,536 bytes.")
+    assert floats.startswith(TABLE)
+    assert "float32" in floats
 
 
 def test_format_version_1(tmp_path):
@@ -105,6 +105,7 @@ GEMMA3 |= {
 QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"]}
 QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 QWEN3_5 |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}
+THREE_POSITIONS = {"rope_parameters": {"rope_type": "default", "mrope_section": [12, 10, 10]}}
 SQUARE = {"hidden_size": 256}  # the builder rounds Gemma's scale, its root, to two decimals
 FAMILIES = [
     ("ernie4_5", {"rope_parameters": LINEAR}),
@@ -147,10 +148,12 @@ def test_each_family(tmp_path, family, settings):
     ("family", "text", "settings", "tower"),
     [
         ("gemma3", "gemma3_text", SQUARE | GEMMA3, {"num_hidden_layers": 1}),
+        ("lfm2_vl", "lfm2", {"layer_types": ["conv", "full_attention"]}, {"num_hidden_layers": 1}),
         ("mistral3", "mistral", {}, {"num_hidden_layers": 1}),
+        ("qwen2_5_vl", "qwen2_5_vl_text", THREE_POSITIONS, {"depth": 1, "num_heads": 1}),
+        ("qwen3_vl", "qwen3_vl_text", THREE_POSITIONS, {"depth": 1, "num_heads": 1}),
         ("qwen3_5", "qwen3_5_text", QWEN3_5, {"depth": 1, "num_heads": 1}),
     ],
-    ids=["gemma3", "mistral3", "qwen3_5"],
 )
 def test_the_language_model_of_one_that_also_sees(tmp_path, family, text, settings, tower):
     config = AutoConfig.for_model(

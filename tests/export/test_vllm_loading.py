@@ -35,6 +35,7 @@ from support.folders import VERSION_1
 from support.tiny_models import read_tensors, save_as, store, write_tensors
 from support.vllm_twins import save_twin
 
+# ruff: noqa: F811
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.usefixtures("floats_stay_as_loaded", "no_cpu_kernels", "_marlin_that_only_loads"),
@@ -113,7 +114,7 @@ def in_whole_blocks(name):
     return replace(family, settings=WHOLE | family.settings | sizes)
 
 
-def packed_layers(load, stored, **arguments):  # noqa: F811
+def packed_layers(load, stored, **arguments):
     """Compare with the same weights in float, and name the layers that hold codes."""
     folders = export(stored, "compressed-tensors").folder, stored.with_name("twin")
     save_twin(stored, shutil.copytree(stored, folders[1]), torch.bfloat16)
@@ -131,7 +132,7 @@ def packed_layers(load, stored, **arguments):  # noqa: F811
 
 
 @pytest.mark.parametrize("name", FAMILIES | MORE)
-def test_each_family(load, tmp_path, name):  # noqa: F811
+def test_each_family(load, tmp_path, name):
     family = in_whole_blocks(name)
     stored = store(family.save(tmp_path / "float"))
     packed = packed_layers(load, stored, model_impl=family.implementation)
@@ -144,18 +145,18 @@ def test_each_family(load, tmp_path, name):  # noqa: F811
 @pytest.mark.parametrize(
     "name", ["phi3", "qwen2_moe", "mixtral", "granitemoe", "gpt_neox", "qwen3_5_moe"]
 )
-def test_other_formats(load, tmp_path, name, settings):  # noqa: F811
+def test_other_formats(load, tmp_path, name, settings):
     family = in_whole_blocks(name)
     packed = packed_layers(load, store(family.save(tmp_path / "float"), SETTINGS[settings]))
     assert len([layer for layer in packed if ".layers.1." in layer]) >= 4
 
 
 @pytest.mark.parametrize("model", ["version_1/dense", "version_1/moe", "version_2/moe"])
-def test_each_format_version(load, tmp_path, model):  # noqa: F811
+def test_each_format_version(load, tmp_path, model):
     assert packed_layers(load, shutil.copytree(VERSION_1.parent / model, tmp_path / "old"))
 
 
-def test_a_checkpoint_without_the_base_models_prefix(load, tmp_path):  # noqa: F811
+def test_a_checkpoint_without_the_base_models_prefix(load, tmp_path):
     source = FAMILIES["gpt2"].save(tmp_path / "float")
     write_tensors(
         source, {n.removeprefix("transformer."): t for n, t in read_tensors(source).items()}
@@ -163,12 +164,12 @@ def test_a_checkpoint_without_the_base_models_prefix(load, tmp_path):  # noqa: F
     assert len(packed_layers(load, store(source, {"skip": ["*.c_fc"]}))) == 6
 
 
-def test_experts_that_blockq_leaves_in_float(load, tmp_path):  # noqa: F811
+def test_experts_that_blockq_leaves_in_float(load, tmp_path):
     source = Family("gpt_oss", False, WHOLE | STACKED).save(tmp_path / "float")
     assert len(packed_layers(load, store(source, {"skip": ["*.experts.*"]}))) == 4
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert"])
-def test_classifiers(load, tmp_path, family):  # noqa: F811
+def test_classifiers(load, tmp_path, family):
     source = save_as(tmp_path / "float", AutoModelForSequenceClassification, family, **WHOLE)
     assert len(packed_layers(load, store(source))) == 8

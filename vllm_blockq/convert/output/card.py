@@ -58,7 +58,7 @@ class Card:
 
 
 class ExportCard(Card):
-    """Takes the place of the checkpoint's card, which tells of the plugin and of blockq's format."""
+    """Takes the place of the checkpoint's card, which tells of the plugin and its format."""
 
     def reserve(self, folder: Path) -> None:
         old = folder / README

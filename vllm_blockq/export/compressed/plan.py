@@ -23,7 +23,7 @@ CODES = ((4, True), (4, False), (8, True))  # bits and symmetry, from the smalle
 GROUP_SIZES = (128, 64, 32)
 _ROW_MULTIPLE = 32  # the CPU's; a GPU needs 8, to cut packed zero points between fused parts
 _EXPERT_HIDDEN_MULTIPLE = 128
-# By model type: layers that vLLM builds unquantized, or whose rows it reorders in only some tensors.
+# By model type: layers that vLLM builds unquantized, or whose rows it reorders only in part.
 _ONLY_IN_FLOAT = {
     "bloom": r"\.query_key_value$",
     **dict.fromkeys(("k2_horizon", "llama4_text"), r"\.q_proj$"),
@@ -46,12 +46,13 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
         layers[_layer_of(name)].append(name)
     with_floats = {_layer_of(name) for name in float_matrices(contents)}
     heads = [head for _, head in tables_of(contents.model)]
-    family, choices = contents.model.config.get_text_config().model_type, {}
+    family = contents.model.config.get_text_config().model_type
+    choices: dict[str, Choice] = {}
     for layer, names in layers.items():
         place, is_experts = contents.places.get(names[0]), bool(EXPERT.fullmatch(names[0]))
         if place and (isinstance(place.layer, nn.Embedding) or place.layer in heads):
             choice = _floats(
-                "vLLM serves a quantized table only in some families, and never a tied or corrected one"
+                "only some of vLLM's models take a table's codes, and none a correction"
             )
         elif not (is_experts or (place and isinstance(place.layer, nn.Linear | Conv1D))):
             choice = _floats("it is no linear layer of the model")

@@ -7,7 +7,6 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-import onnxruntime_genai.models  # noqa: F401  (which lets the builders import each other)
 from onnxruntime_genai.models import builders
 from onnxruntime_genai.models.builders.qwen import Qwen35TextModel
 
@@ -62,6 +61,7 @@ FAMILIES = {
     "GraniteForCausalLM": Family(builders.GraniteModel, _LINEAR),
     "HunYuanDenseV1ForCausalLM": Family(builders.HunyuanDenseV1Model, ("default", "dynamic")),
     "Lfm2ForCausalLM": Family(builders.LFM2Model, _LINEAR),
+    "Lfm2VlForConditionalGeneration": Family(builders.LFM2Model, _LINEAR, "lfm2"),
     "LlamaForCausalLM": Family(builders.LlamaModel, _LLAMA),
     "Mistral3ForConditionalGeneration": Family(builders.MistralModel, _LINEAR, "mistral"),
     "MistralForCausalLM": Family(builders.MistralModel, _LINEAR),
@@ -69,6 +69,10 @@ FAMILIES = {
     "OlmoForCausalLM": Family(_Olmo, _LINEAR),
     "Phi3ForCausalLM": Family(builders.Phi3MiniModel, ("default", "longrope")),
     "PhiForCausalLM": Family(builders.PhiModel, _LINEAR),
+    "Qwen2_5_VLForConditionalGeneration": Family(
+        builders.Qwen25VLTextModel, _PLAIN, "qwen2_5_vl_text"
+    ),
+    "Qwen3VLForConditionalGeneration": Family(builders.Qwen3VLTextModel, _PLAIN, "qwen3_vl_text"),
     "Qwen2ForCausalLM": Family(builders.QwenModel, _LINEAR),
     "Qwen3_5ForCausalLM": Family(Qwen35TextModel, _PLAIN, "qwen3_5_text"),
     "Qwen3_5ForConditionalGeneration": Family(Qwen35TextModel, _PLAIN, "qwen3_5_text"),

@@ -12,6 +12,7 @@ from onnxruntime_genai.models.builder import add_special_token_ids
 from transformers import AutoTokenizer
 
 from vllm_blockq.checkpoint.folder import CONFIG
+from vllm_blockq.checkpoint.places import is_constant
 from vllm_blockq.convert.output.companions import has_tokenizer
 from vllm_blockq.export.contents import Contents
 from vllm_blockq.export.growth import Growth
@@ -40,6 +41,8 @@ class Onnx(Target):
         self.growth, self.limits = Growth(), []
         if contents.model.config.get_text_config() is not contents.model.config:
             self.limits.append("The export holds only the language model, and takes only text.")
+        if not all(name in contents.places or is_constant(name) for name in contents.sizes):
+            self.limits.append("It lacks what only a draft uses, such as MTP layers.")
 
     def write(self, folder: Path) -> int:
         write_json(folder / CONFIG, self._contents.config)
