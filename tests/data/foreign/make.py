@@ -59,7 +59,7 @@ def random_ids(count, length, seed):
 CALIBRATION, PROMPT = random_ids(16, 64, seed=1), random_ids(1, 32, seed=2)
 
 
-def save_float(folder, family, tied, **changes):
+def save_float(folder, family, tied, dtype=torch.float16, **changes):
     sizes = SIZES | FAMILIES.get(family, {}) | changes
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(family, **sizes, tie_word_embeddings=tied)
@@ -68,7 +68,7 @@ def save_float(folder, family, tied, **changes):
     for name, weight in model.named_parameters():
         is_gain = weight.ndim == 1 and name.endswith("weight")
         weight.data.normal_(mean=float(is_gain), std=0.15, generator=generator)
-    model.half().save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
