@@ -63,15 +63,15 @@ def check_patterns(recipe: Recipe, formats: Plan, others: Collection[str] = ()) 
         _require_match("overrides", pattern, quantized, "quantized module")
 
 
-def check_options(recipe: Recipe, float_tables: Collection[str]) -> None:
-    """Refuse patterns that reach past a foreign checkpoint's float tables, which alone change."""
+def check_options(recipe: Recipe, changing: Collection[str]) -> None:
+    """Refuse patterns that reach past the float tables and the FP8 beside another tool's codes."""
     for pattern in (*recipe.skip, *recipe.overrides):
-        if not any(fnmatchcase(table, pattern) for table in float_tables):
+        if not any(fnmatchcase(module, pattern) for module in changing):
             raise ValueError(
-                f"The blockq pattern {pattern!r} matches no float embedding or head, and the rest "
-                "of a quantized checkpoint stays as it is. Remove the pattern."
+                f"The blockq pattern {pattern!r} matches no float embedding or head, nor a module "
+                "in FP8, and the rest of a quantized checkpoint stays as it is. Remove the pattern."
             )
-    if not float_tables and recipe not in (Recipe(), Recipe(embedding_bits=FLOAT_BITS)):
+    if not changing and recipe not in (Recipe(), Recipe(embedding_bits=FLOAT_BITS)):
         logger.warning("blockq: the options have no effect, as the tables are quantized already.")
 
 

@@ -199,7 +199,7 @@ def test_a_model_that_does_not_fit_writes_packed_and_distils_from_the_host(
     monkeypatch.setattr(driver, "load_model", lambda k, f, **o: loaded.append(f) or load(k, f, **o))
     out = calibrate(original := source(), device=device)
     without, loss = divergences(original, store(original), out)
-    assert [folder.path.name for folder in loaded] == ["float", "plain"]
+    assert [checkpoint.folder.path.name for checkpoint in loaded] == ["float", "plain"]
     assert loss < 0.9 * without
 
 

@@ -104,7 +104,8 @@ def test_experts_must_fit_the_config(refusal, tmp_path, out, dropped, changes, m
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ({"hidden_size": "wide"}, "transformers cannot build the model"),
         ({"model_type": "unheard_of"}, "does not know the model_type 'unheard_of'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "already quantized with fp8"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "holds no FP8 tensor"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "already quantized with hqq"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(refusal, source, out, changes, message):

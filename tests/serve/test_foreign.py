@@ -199,6 +199,10 @@ def test_without_the_flag_vllm_keeps_its_own_method(configure, name, method):
     assert type(config.quant_config).__module__.startswith("vllm.")
 
 
+@pytest.mark.skipif(
+    DEVICE == "cpu" and not torch.cpu._is_avx512_supported(),
+    reason="vLLM's own GPTQ kernel needs AVX-512",
+)
 def test_symmetric_gptq_gives_the_answer_of_vllms_own_method(load, tmp_path):
     folder, x = edited("gptq", tmp_path / "in", with_random_zeros), random_inputs(5, 128)
     ours, theirs = (

@@ -14,12 +14,12 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models import utils
 
-from support import foreign
+from support import foreign, fp8
 from support.families import FAMILIES
 from support.inspection import DEVICE, packed_layers, rounded
 from support.matrices import DEVICES, randn
 from support.tiny_models import read_tensors, save_tiny, store, tiny_config, write_tensors
-from support.vllm_twins import assert_same_weights, save_twin, weights_of
+from support.vllm_twins import assert_same_bytes, assert_same_weights, save_twin, weights_of
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.usefixtures("floats_stay_as_loaded")
@@ -244,3 +244,15 @@ def assert_adds_up(parts, whole):
     largest = max(each.abs().max().item() for each in (*parts, whole))
     total = torch.stack(parts).float().sum(0)
     torch.testing.assert_close(total, whole.float(), rtol=0, atol=2**-9 * largest)
+
+
+@pytest.mark.parametrize(
+    "split", [pytest.param(split, marks=() if split == "expert" else slow) for split in SPLITS]
+)
+def test_fp8_is_split_like_its_float_model(load_ranks, tmp_path, split):
+    coded = fp8.in_fp8(save_tiny(tmp_path / "float", "qwen3_moe"))
+    twin = save_twin(coded, tmp_path / "twin", torch.bfloat16)
+    ranks = zip(*(load_ranks(folder, **SPLITS[split]) for folder in (coded, twin)), strict=True)
+    for model, its_twin in ranks:
+        assert packed_layers(model)
+        assert_same_bytes(model, its_twin)

@@ -15,6 +15,7 @@ from support.foreign import ROOT
 from support.inspection import DEVICE
 from support.tiny_models import read_tensors, save_tiny, store
 from support.training import save_two
+from support.vllm_twins import assert_same_bytes
 
 
 def addresses(model):
@@ -25,12 +26,6 @@ def discard_weights(model):
     """As a sleep of level 2 does."""
     for weight in model.parameters():
         weight.view(torch.uint8).fill_(255)
-
-
-def assert_same_weights(model, expected):
-    weights, others = dict(model.named_parameters()), dict(expected.named_parameters())
-    assert weights.keys() == others.keys()
-    assert [name for name in weights if not torch.equal(weights[name], others[name])] == []
 
 
 @pytest.mark.parametrize("is_stored", [False, True], ids=["float", "stored"])
@@ -56,7 +51,7 @@ def test_reload_gives_the_bytes_of_a_fresh_load_in_place(
             discard_weights(model)
             reload_weights(config, model, None, str(folder), True)
             assert addresses(model) == before  # which CUDA graphs have recorded
-            assert_same_weights(model, fresh)
+            assert_same_bytes(model, fresh)
 
 
 @pytest.mark.slow
@@ -66,7 +61,7 @@ def test_reload_of_another_tools_checkpoint(as_worker, load, name):
         model = get_model(vllm_config=config)
         discard_weights(model)
         reload_weights(config, model, None, None, True)
-    assert_same_weights(model, load(ROOT / name, max_model_len=32))
+    assert_same_bytes(model, load(ROOT / name, max_model_len=32))
 
 
 def test_trainer_sends_weights_one_at_a_time_to_a_model_of_dummy_ones(
@@ -81,7 +76,7 @@ def test_trainer_sends_weights_one_at_a_time_to_a_model_of_dummy_ones(
         for name, tensor in read_tensors(new).items():
             model.load_weights([(name, tensor.to(DEVICE))])
         finalize_layerwise_reload(model, config.model_config)
-    assert_same_weights(model, load(new))
+    assert_same_bytes(model, load(new))
 
 
 def test_half_of_a_fused_layer_is_refused(as_worker, tmp_path):
@@ -108,7 +103,7 @@ def test_stored_checkpoint_of_other_formats_is_refused_and_changes_nothing(
         }.items():
             with pytest.raises(ValueError, match=message):
                 reload_weights(config, model, None, str(folder), True)
-    assert_same_weights(model, load(stored))
+    assert_same_bytes(model, load(stored))
 
 
 @pytest.mark.slow
@@ -128,4 +123,4 @@ def test_stored_checkpoint_over_a_float_one_is_refused_and_changes_nothing(
         model = get_model(vllm_config=config)
         with pytest.raises(ValueError, match="formats differ"):
             reload_weights(config, model, None, str(store(new)), True)
-    assert_same_weights(model, load(old))
+    assert_same_bytes(model, load(old))

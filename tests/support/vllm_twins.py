@@ -43,6 +43,12 @@ def assert_same_weights(model, twin):
         assert torch.equal(held[name], weight), name
 
 
+def assert_same_bytes(model, other):
+    weights, others = dict(model.named_parameters()), dict(other.named_parameters())
+    assert weights.keys() == others.keys()
+    assert [name for name in weights if not torch.equal(weights[name], others[name])] == []
+
+
 def _matrix(layer):
     weight = held_weight(layer)
     if shard := getattr(layer, "shard_indices", None):

@@ -20,7 +20,7 @@ from vllm_blockq.evaluation import chart
 from vllm_blockq.evaluation.blame import divergence_with, packed_kinds, packed_layers
 from vllm_blockq.evaluation.int8 import use_8_bit_activations
 from vllm_blockq.evaluation.loading import without_bars, without_warnings
-from vllm_blockq.evaluation.models import Pair
+from vllm_blockq.evaluation.models import Pair, open_original
 from vllm_blockq.evaluation.origin import require_made_from
 from vllm_blockq.evaluation.scores import logits_of, score
 from vllm_blockq.evaluation.texts import Text
@@ -69,12 +69,12 @@ def run_evaluation(
         raise ValueError(f"{path} has no quantized layer to plot or to break the loss down by.")
     lacks_tokenizer = not is_named(against) and tokenizer is None
     with without_warnings(), as_folder(against, tokenizer, flags.against_revision) as name:
-        source = Folder(name, flags.against_revision)
+        source = open_original(Folder(name, flags.against_revision))
         pair = Pair(checkpoint, source, flags.trust_remote_code)
-        require_made_from(checkpoint, source)
+        require_made_from(checkpoint, source.folder)
         if lacks_tokenizer and not has_tokenizer(checkpoint.folder.fetch(["*"])):
             raise ValueError(f"{path} has no tokenizer. Pass the loaded model's as tokenizer=.")
-        reader = pair.tokenizer(checkpoint.folder if lacks_tokenizer else source)
+        reader = pair.tokenizer(checkpoint.folder if lacks_tokenizer else source.folder)
         windows = cut_windows(text, reader, pair.config, flags.windows)
         try:
             report = _measure(pair, text, windows, flags, device)

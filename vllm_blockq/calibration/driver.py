@@ -94,11 +94,11 @@ def calibrating(
     inputs = _digests_of(folder), folder.config, recipe, content, schedule, device.type
     with journal_of(*inputs, version("vllm-blockq"), torch.__version__) as journal:
         with _reproducibly(), without_warnings(), without_bars():
-            steps = Steps(Student(load(folder), device), schedule, journal)
+            steps = Steps(Student(load(source.checkpoint), device), schedule, journal)
             plain = steps.quantize(partial(quantize, trust_remote_code=trust_remote_code))
             values = steps.student.take(plain)
             if isinstance(samples, Author):
-                samples = steps.write(samples, load, folder, plain.folder)
+                samples = steps.write(samples, load, source.checkpoint, plain)
                 require_variety(samples, f"What {folder.name} wrote")
             calibrated = _calibrate(steps, schedule, values, samples)
         yield calibrated
@@ -135,7 +135,9 @@ def _calibrate(
 def _require_float_language_model(source: CheckpointSource) -> None:
     name, model = source.checkpoint.folder.name, source.model
     if source.is_quantized:
-        raise ValueError(f"{name} is already quantized, and calibration needs the float original.")
+        raise ValueError(
+            f"{name} is already quantized, and calibration needs the float or FP8 original."
+        )
     if not is_causal(model):
         raise ValueError(
             f"Calibration is for causal language models, and {name} is a {type(model).__name__}."

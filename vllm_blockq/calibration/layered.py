@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vllm_blockq.evaluation.deferred import DeferredTensor, values_of
+
 SHELL = -1
 _SMALL = 1 << 21  # bytes of a tensor that stays on the device, as each upload waits for that
 
@@ -165,8 +167,8 @@ class LayeredModel:
             raise refusal
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        if tensor.nbytes > _SMALL:
-            return tensor.to(self.device)
+        if tensor.nbytes > _SMALL or isinstance(tensor, DeferredTensor):
+            return values_of(tensor).to(self.device)
         if tensor not in self._small:
             self._small[tensor] = tensor.to(self.device)
         return self._small[tensor]

@@ -20,7 +20,7 @@ from vllm_blockq.calibration.schedule import ROUND, Schedule, Stage
 from vllm_blockq.calibration.sensitivity import sensitivities
 from vllm_blockq.calibration.student import Student, Values
 from vllm_blockq.calibration.writing import Author, samples_at_once
-from vllm_blockq.checkpoint.folder import CONFIG, Folder
+from vllm_blockq.checkpoint.folder import CONFIG
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 
@@ -52,12 +52,20 @@ class Steps:
         return open_checkpoint(folder)
 
     def write(
-        self, author: Author, load: Callable[[Folder], Any], original: Folder, packed: Folder
+        self,
+        author: Author,
+        load: Callable[[Checkpoint], Any],
+        original: Checkpoint,
+        packed: Checkpoint,
     ) -> Tensor:
-        """Writing needs all layers for every token, so a model that does not fit writes packed."""
+        """Writing needs all layers for every token, so a model that does not fit writes packed.
+
+        So does one in FP8, which would be decoded for each token.
+        """
         schedule, journal, memory = self._schedule, self._journal, memory_of(self._model.device)
         fits = self.student.weights * self.student.dtype.itemsize < _WRITER_SHARE * memory
-        writer = cache(lambda: load(original if fits else packed).to(self._model.device))
+        source = original if fits and not original.folder.decoders else packed
+        writer = cache(lambda: load(source).to(self._model.device))
         size = journal.once("round", lambda: samples_at_once(writer(), schedule.tokens, memory))
         rounds = torch.arange(schedule.samples).split(size)
         chance = torch.Generator().manual_seed(schedule.seed)

@@ -2,10 +2,13 @@
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor
@@ -27,6 +30,17 @@ _ANY_WEIGHTS = "*.safetensors"
 _MOST_JSON_BYTES = 500_000_000  # the index of a million modules
 
 
+@dataclass(frozen=True)
+class Decoder(ABC):
+    """Makes a float model's tensor of one that has its shape, and scales beside it."""
+
+    dtype: torch.dtype
+    scales: str
+
+    @abstractmethod
+    def decode(self, codes: Tensor) -> Tensor: ...
+
+
 class Folder:
     """Opening one reads the config and the safetensors headers, and no weight."""
 
@@ -37,9 +51,11 @@ class Folder:
         self.path = self.fetch([CONFIG, WEIGHTS, INDEX])
         if not (self.path / CONFIG).is_file():
             require_target(self.path / CONFIG)
+            self._refuse_gguf()
             raise ValueError(f"{self.name} has no {CONFIG}, so it is not a Hugging Face model.")
         self.config = read_config(self.path / CONFIG)
         self.headers: dict[str, Header] = {}
+        self.decoders: Mapping[str, Decoder] = {}
         self._places: dict[str, Extent] = {}
         self._reader = ShardReader()
         self._checksums: Mapping[str, str] = {}
@@ -51,10 +67,8 @@ class Folder:
         if missing := listed.keys() - self.headers.keys():
             name = min(missing)
             raise ValueError(f"{listed[name]} lacks the tensor {name}, which {INDEX} lists.")
-
-    @property
-    def weight_files(self) -> set[Path]:
-        return {extent.path for extent in self._places.values()}
+        self.weight_files = {extent.path for extent in self._places.values()}
+        self._as_stored = self._places
 
     def read(self, tensor: str, part: tuple[int | slice, ...] | None = None) -> Tensor:
         """Read a tensor, or of one that has no checksum the run of bytes that `part` indexes."""
@@ -71,7 +85,16 @@ class Folder:
         for tensor, (_, checksum) in zip(tensors, read, strict=True):
             if checksum != self._checksums.get(tensor, checksum):
                 raise self.damaged(tensor, "does not match its checksum")
-        return [values for values, _ in read]
+        return [
+            self.decoders[tensor].decode(values) if tensor in self.decoders else values
+            for tensor, (values, _) in zip(tensors, read, strict=True)
+        ]
+
+    def stored_headers(self, tensor: str) -> list[Header]:
+        """List what the files hold of a tensor: itself, and the scales of one that is decoded."""
+        decoder = self.decoders.get(tensor)
+        scales = [self._as_stored[decoder.scales].header] if decoder else []
+        return [self._places[tensor].header, *scales]
 
     def damaged(self, tensor: str, symptom: str) -> Damaged:
         return Damaged(
@@ -85,8 +108,22 @@ class Folder:
         view._checksums = checksums
         return view
 
+    def without(self, tensors: Iterable[str]) -> Self:
+        view, hidden = copy.copy(self), set(tensors)
+        view.headers = {name: each for name, each in self.headers.items() if name not in hidden}
+        return view
+
+    def decoding(self, decoders: Mapping[str, Decoder]) -> Self:
+        """Give a view whose `read` decodes these tensors, and that lacks their scales."""
+        view = self.without(decoder.scales for decoder in decoders.values())
+        view.decoders = decoders
+        for name, decoder in decoders.items():
+            view.headers[name] = self.headers[name]._replace(dtype=decoder.dtype)
+        return view
+
     def renamed(self, rename: Callable[[str], str]) -> Self:
         view = copy.copy(self)
+        view.decoders = {rename(name): decoder for name, decoder in self.decoders.items()}
         view.headers, view._places = {}, {}
         for name, header in self.headers.items():
             if (new := rename(name)) in view.headers:
@@ -100,11 +137,13 @@ class Folder:
         if path.is_dir():
             return path
         if path.exists():
+            self._refuse_gguf()
             raise ValueError(f"{self.name} is a file. Name the model's folder.")
         try:
             wanted = list(patterns)
             return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=wanted))
         except HFValidationError:
+            self._refuse_gguf()  # as in MODEL-GGUF:Q4_K_M
             raise ValueError(f"There is no folder {self.name}.") from None
         except OSError as error:
             cause = str(error).strip().partition("\n")[0]
@@ -134,6 +173,8 @@ class Folder:
         files = sorted(file.name for file in found if not file.name.startswith(("adapter", ".")))
         if len(files) == 1:
             return files[0]
+        if not files:
+            self._refuse_gguf()
         advice = (
             f"It is not clear which of {', '.join(files[:3])} hold the model."
             if files
@@ -141,6 +182,15 @@ class Folder:
             "safetensors first."
         )
         raise ValueError(f"{self.name} has neither {WEIGHTS} nor {INDEX}. {advice}")
+
+    def _refuse_gguf(self) -> None:
+        """Name what a model without safetensors is. Of one on the hub, only the name tells."""
+        path = Path(self.name)
+        if any(path.glob("*.gguf")) if path.is_dir() else "gguf" in path.name.lower():
+            raise ValueError(
+                f"{self.name} is in llama.cpp's GGUF format, which blockq does not read. Name the "
+                "safetensors model that it was made from."
+            )
 
     def _open(self, path: Path) -> None:
         if not path.is_file():

@@ -1,7 +1,7 @@
 """The `quantization_config` of a blockq checkpoint: which modules it stores quantized, and how."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
 
@@ -64,6 +64,10 @@ class _Version1(_Strict):
 class _Version2(_Version1):
     files: list[str]
     origin: Origin | None = None
+    cache_scales: dict[
+        Annotated[str, Field(pattern=r"\.[qkv]_scale$")],
+        Annotated[float, Field(gt=0, allow_inf_nan=False)],
+    ] = {}
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,7 @@ class Manifest:
     files: tuple[str, ...] | None = None  # all its own but config.json; version 1 does not say
     version: int = FORMAT_VERSION
     origin: Origin | None = None
+    cache_scales: Mapping[str, float] = field(default_factory=dict)  # for an FP8 KV cache
 
     @classmethod
     def parse(cls, config: object) -> Self:
@@ -87,12 +92,15 @@ class Manifest:
             raise _invalid(f"{place}: {fault['msg'].removeprefix('Value error, ')}") from None
         try:
             modules = _unfolded(stored.modules)
+            require_whole_cache_scales(scales := getattr(stored, "cache_scales", {}))
         except ValueError as error:
             raise _invalid(str(error)) from None
         if not isinstance(stored, _Version2):
             return cls(modules, stored.tied_table, stored.options, None, version)
         files = tuple(map(_inside, stored.files))
-        return cls(modules, stored.tied_table, stored.options, files, version, stored.origin)
+        return cls(
+            modules, stored.tied_table, stored.options, files, version, stored.origin, scales
+        )
 
     def to_config(self) -> dict[str, Any]:
         return {
@@ -101,12 +109,20 @@ class Manifest:
             "tied_table": self.tied_table,
             "options": dict(self.options),
             **({"origin": self.origin.model_dump()} if self.origin else {}),
+            **({"cache_scales": dict(self.cache_scales)} if self.cache_scales else {}),
             "files": list(self.files or ()),
             "modules": {
                 names: module.entry().model_dump(exclude_defaults=True)
                 for names, module in ranges.fold(self.modules).items()
             },
         }
+
+
+def require_whole_cache_scales(names: Collection[str]) -> None:
+    for attention in {name.rpartition(".")[0] for name in names}:
+        for name in (f"{attention}.k_scale", f"{attention}.v_scale"):
+            if name not in names:
+                raise ValueError(f"it has scales for the KV cache, and lacks {name}")
 
 
 def _version_of(config: object) -> int:

@@ -59,6 +59,7 @@ class Writer:
         tied_table: str | None,
         options: Mapping[str, Any],
         origin: Origin | None = None,
+        cache_scales: Mapping[str, float] | None = None,
     ) -> None:
         """Write the last shard and the config, which lists all that is in the folder by now."""
         self._pending[CHECKSUMS] = encode(self._checksums)
@@ -73,7 +74,14 @@ class Writer:
         if count > 1:
             self._dump(INDEX, {"metadata": {"total_size": self._total_bytes}, "weight_map": files})
         own = (p.relative_to(self._path).as_posix() for p in self._path.rglob("*") if p.is_file())
-        manifest = Manifest(self.modules, tied_table, options, tuple(sorted(own)), origin=origin)
+        manifest = Manifest(
+            self.modules,
+            tied_table,
+            options,
+            tuple(sorted(own)),
+            origin=origin,
+            cache_scales=cache_scales or {},
+        )
         self._dump(CONFIG, {**config, **_NEEDS_BLOCKQ, "quantization_config": manifest.to_config()})
         for file in set(files.values()):  # safetensors lets only the owner read
             shutil.copymode(self._path / CONFIG, self._path / file)

@@ -39,6 +39,8 @@ def inspect(
         _print_table(report)
         if origin := checkpoint.manifest.origin:
             print(_origin_in_words(origin))
+        if count := len(report["cache_scales"]):
+            print(f"It has {count} scales for an FP8 KV cache.")
         print(summary_of(report))
 
 
@@ -57,14 +59,15 @@ def describe(checkpoint: "Checkpoint") -> Report:
         }
         for name, module in manifest.modules.items()
     ]
+    saved = {name: checkpoint.folder.stored_headers(name) for name in sorted(checkpoint.floats)}
     floats = [
         {
             "name": name,
             "shape": list(header.shape),
             "dtype": _spelled(header.dtype),
-            **_size(prod(header.shape), header.nbytes),
+            **_size(prod(header.shape), sum(each.nbytes for each in (header, *scales))),
         }
-        for name, header in sorted(checkpoint.floats.items())
+        for name, (header, *scales) in saved.items()
     ]
     entries = modules + floats
     return {
@@ -74,6 +77,7 @@ def describe(checkpoint: "Checkpoint") -> Report:
         "tied_table": manifest.tied_table,
         "options": manifest.options,
         "origin": manifest.origin.model_dump() if manifest.origin else None,
+        "cache_scales": dict(manifest.cache_scales),
         **_size(sum(e["weights"] for e in entries), sum(e["bytes"] for e in entries)),
         "modules": modules,
         "floats": floats,

@@ -105,13 +105,13 @@ def _unknown_weight(model: Any, tensors: Collection[str]) -> str | None:
     return next((t for t in weights if not (places.place_of(t) or places.is_spare(t))), None)
 
 
-def _parsed(kind: Any, config: Mapping[str, Any]) -> Any:
+def parsed_config(kind: Any, config: Mapping[str, Any]) -> Any:
     """Make a config from the parsed file, as transformers cannot read past a byte-order mark."""
     return kind.from_dict(kind._decode_special_floats(dict(config)))  # which copies it
 
 
 def _built_in(config: Mapping[str, Any]) -> Any:
-    parsed = _parsed(transformers.CONFIG_MAPPING[config["model_type"]], config)
+    parsed = parsed_config(transformers.CONFIG_MAPPING[config["model_type"]], config)
     if named := _built_in_class(config):
         return named(parsed)
     return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
@@ -124,7 +124,7 @@ def _remote(folder: Folder, config: Mapping[str, Any], auto_name: str, reference
         kind.register_for_auto_class()
     else:
         kind = transformers.CONFIG_MAPPING[config["model_type"]]
-    parsed = _parsed(kind, config)
+    parsed = parsed_config(kind, config)
     auto = getattr(transformers, auto_name, transformers.AutoModel)  # some kinds are gone
     parsed.name_or_path, parsed.auto_map[auto.__name__] = path, reference
     return auto.from_config(parsed, trust_remote_code=True)

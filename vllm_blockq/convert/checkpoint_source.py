@@ -66,13 +66,8 @@ class CheckpointSource(Source):
 
         self._matrices = {t: weight for t in self.places if (weight := self._weight(t))}
         self._require_whole_experts()
-        fixed = set(self.model.modules()) if self.is_quantized else task_head_of(self.model)
-        self.weights = {
-            self._kept[tensor]: weight
-            for tensor, weight in self._matrices.items()
-            if tensor in checkpoint.floats
-            and (weight.role in TABLES or self.places[tensor].layer not in fixed)
-        }
+        self.weights = self._open_to_recipe()
+        self.cache_scales = checkpoint.manifest.cache_scales
         self.modules = {name.rpartition(".")[0] for name in self._kept.values()}
         self.placeholders = {
             place.parameter
@@ -94,8 +89,27 @@ class CheckpointSource(Source):
     def companions(self) -> Companions:
         return Companions.of(self.checkpoint)
 
+    def report(self) -> None:
+        self.checkpoint.warn_of_dropped(logger)
+
     def importance(self, module: str, weight: Tensor) -> Tensor | None:
         return importance_of(module, weight, self)
+
+    def _open_to_recipe(self) -> dict[str, Weight]:
+        layers = defaultdict(list)
+        for tensor, weight in self._matrices.items():
+            layers[weight.group].append(tensor)
+        chosen = {group for group, own in layers.items() if self.checkpoint.follows_recipe(own)}
+        task_head = task_head_of(self.model)
+        return {
+            self._kept[tensor]: weight
+            for tensor, weight in self._matrices.items()
+            if tensor in self.checkpoint.floats
+            and (
+                weight.role in TABLES
+                or (weight.group in chosen and self.places[tensor].layer not in task_head)
+            )
+        }
 
     def _read(self, tensor: str) -> Tensor | QuantizedMatrix:
         if tensor in self.checkpoint.floats:

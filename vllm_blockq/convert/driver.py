@@ -77,9 +77,10 @@ def quantize_checkpoint(
         # Only now, as the files that it samples are in the system's cache.
         origin = origin_of(source, calibrated.record if calibrated else None)
         card.write(new, origin, writer.modules)
-        writer.finish(source.config, source.tied_table, options, origin)
+        writer.finish(source.config, source.tied_table, options, origin, source.cache_scales)
         open_checkpoint(new)  # never publish what we could not open
     on_progress(*source.progress)
+    source.report()
     companions.report()
     return out
 

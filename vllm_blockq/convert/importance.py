@@ -50,7 +50,10 @@ def _input_variance(module: str, columns: int, source: "CheckpointSource") -> Te
     """Estimate the variance of what the siblings write, given white noise before their norm."""
     parent, _, leaf = module.rpartition(".")
     writers = [f"{parent}.{writer}" for writer in _WRITERS.get(leaf, ())]
-    if not writers or any(f"{writer}.weight" not in source.places for writer in writers):
+    tensors = [f"{writer}.weight" for writer in writers]
+    if not writers or not all(
+        t in source.places and t in source.checkpoint.floats for t in tensors
+    ):
         return None
     if ".experts." in module:  # a source may stack them, and must give the same checkpoint
         return None

@@ -1,8 +1,9 @@
 """What the conversion driver needs of a model, whichever files it comes in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -40,10 +41,11 @@ class Source(ABC):
     config: dict[str, Any]  # for the output
     weights: dict[str, Weight]  # by tensor: those that the recipe may quantize
     modules: Collection[str] = ()  # that a pattern may name beside those
-    is_quantized: bool  # by another tool, so that `weights` holds only its float tables
+    is_quantized: bool  # by another tool, so that `weights` holds only its FP8 and float tables
     config_ties: bool
     has_head: bool
     tied_table: str | None  # the embedding that is stored once, for the head too
+    cache_scales: Mapping[str, float] = MappingProxyType({})  # for an FP8 KV cache
     placeholders: Collection[str] = ()  # the float model's stacks of experts that come apart
 
     @property
@@ -58,6 +60,10 @@ class Source(ABC):
     @abstractmethod
     def companions(self) -> Companions:
         """Fetch the files that travel with the weights."""
+
+    def report(self) -> None:
+        """Warn of tensors that did not carry over."""
+        return None
 
     def importance(self, module: str, weight: Tensor) -> Tensor | None:
         """Estimate how much each column's error counts. None weighs all alike."""

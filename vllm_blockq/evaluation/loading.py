@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,9 +14,12 @@ from transformers.utils import logging
 
 import vllm_blockq.hf  # noqa: F401
 from vllm_blockq.checkpoint.folder import CONFIG, INDEX, Folder, read_json
+from vllm_blockq.checkpoint.formats.base import Checkpoint
+from vllm_blockq.convert.architecture import parsed_config
 from vllm_blockq.convert.output.companions import copy_files, is_text_setting
 from vllm_blockq.convert.output.copies import is_weights
 from vllm_blockq.convert.output.listing import fetch_files, list_files
+from vllm_blockq.evaluation.deferred import DeferredTensor
 
 
 def load_tokenizer(folder: Folder, trust_remote_code: bool) -> Any:
@@ -31,15 +35,18 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def load_model(kind: Any, folder: Folder, dtype: torch.dtype) -> Any:
-    with _readable(folder) as path:
-        model, report = kind.from_pretrained(
-            path,
-            dtype=dtype,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,  # to refuse them here, by name
-            output_loading_info=True,
-        )
+def load_model(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Load a model to the host. Each of its FP8 weights is a `DeferredTensor`."""
+    folder = checkpoint.folder
+    # Tensors of another shape are refused here, by name.
+    options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    if folder.decoders:
+        tensors = {name: _deferred_if_decoded(folder, name) for name in checkpoint.floats}
+        config = parsed_config(kind.config_class, checkpoint.config)
+        model, report = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
+    else:
+        with _readable(folder) as path:
+            model, report = kind.from_pretrained(path, use_safetensors=True, **options)
     if missing := report["missing_keys"]:
         raise ValueError(f"{folder.name} lacks the tensor {min(missing)}.")
     if mismatched := report["mismatched_keys"]:
@@ -47,6 +54,14 @@ def load_model(kind: Any, folder: Folder, dtype: torch.dtype) -> Any:
             f"{folder.name} stores {min(mismatched)[0]} in another shape than its config gives."
         )
     return model
+
+
+def _deferred_if_decoded(folder: Folder, tensor: str) -> torch.Tensor:
+    if tensor not in folder.decoders:
+        return folder.read(tensor)
+    shape, dtype = folder.headers[tensor]
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    return DeferredTensor(like, partial(folder.read, tensor))
 
 
 @contextmanager

@@ -5,33 +5,41 @@ from typing import Any
 import torch
 
 from vllm_blockq.checkpoint.folder import Folder
+from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.formats.base import Checkpoint
-from vllm_blockq.checkpoint.formats.settings import settings_in
 from vllm_blockq.convert.architecture import build_model, is_causal
+from vllm_blockq.evaluation.deferred import read_whole
 from vllm_blockq.evaluation.loading import load_model, load_tokenizer
+
+
+def open_original(folder: Folder) -> Checkpoint:
+    original = open_checkpoint(folder)
+    if original.modules:
+        raise ValueError(
+            f"--against takes the float or FP8 original, and {folder.name} is quantized."
+        )
+    return original
 
 
 class Pair:
     """Making one checks that the two belong together, and reads no weight."""
 
-    def __init__(self, checkpoint: Checkpoint, original: Folder, trust_remote_code: bool) -> None:
-        if settings_in(original) is not None:
-            raise ValueError(
-                f"--against takes the float original, and {original.name} is quantized."
-            )
+    def __init__(
+        self, checkpoint: Checkpoint, original: Checkpoint, trust_remote_code: bool
+    ) -> None:
         self._trusts_code = trust_remote_code
-        self._folders = checkpoint.folder, original
+        self._checkpoints = checkpoint, original
         ours, theirs = (
             build_model(each.folder, each.config, each.float_headers(), trust_remote_code)
-            for each in (checkpoint, Checkpoint(original))
+            for each in self._checkpoints
         )
         if difference := _difference(ours, theirs):
             raise ValueError(
-                f"{checkpoint.folder.name} was not made from {original.name}: {difference}."
+                f"{checkpoint.folder.name} was not made from {original.folder.name}: {difference}."
             )
         if not is_causal(ours):
             raise ValueError(
-                f"blockq eval measures causal language models, and {original.name} is a "
+                f"blockq eval measures causal language models, and {original.folder.name} is a "
                 f"{type(ours).__name__}."
             )
         self._classes = type(ours), type(theirs)
@@ -50,9 +58,10 @@ class Pair:
         if device.type == "cuda":
             dtype = torch.float16 if self._is_float16 else torch.bfloat16
         quantized, original = (
-            load_model(kind, folder, dtype)
-            for kind, folder in zip(self._classes, self._folders, strict=True)
+            load_model(kind, checkpoint, dtype)
+            for kind, checkpoint in zip(self._classes, self._checkpoints, strict=True)
         )
+        read_whole(original)
         return quantized, original
 
 

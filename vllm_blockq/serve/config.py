@@ -117,10 +117,11 @@ class BlockqConfig(QuantizationConfig):
         self.names.add_renaming(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        from vllm_blockq.serve.cache_scales import method_for_attention
         from vllm_blockq.serve.loader import LAYERS, method_outside_load
 
         if not isinstance(layer, LAYERS):
-            return None
+            return method_for_attention(layer, self)
         if self.load is None or self.load.finished:
             return method_outside_load(layer, self)
         return self.load.method_for(layer, prefix)

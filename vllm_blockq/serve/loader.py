@@ -30,6 +30,7 @@ from vllm.plugins import load_general_plugins
 
 from blockq_kernels.format import Format
 from vllm_blockq.activations import ActivationWidth
+from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.manifest import METHOD, Manifest
 from vllm_blockq.modules import HEAD, Module, Role, config_ties, is_pooling_head, tied_table
 from vllm_blockq.plan import Plan, check_options, check_patterns, plan
@@ -113,19 +114,18 @@ def method_outside_load(layer: nn.Module, config: BlockqConfig) -> QuantizeMetho
 class ModelLoad:
     """One model's load. It plans each layer as that is built, and keeps `plan` for them all.
 
-    In a foreign checkpoint, the recipe quantizes the tables that are stored in float.
+    In a foreign checkpoint, the recipe quantizes what is in FP8, and the tables that are in float.
     """
 
     def __init__(self, engine: VllmConfig) -> None:
         self._config = config = engine.quant_config
-        self._is_foreign = config.source_format is not None
-        require_supported_settings(engine, is_stored=bool(config.manifest or self._is_foreign))
+        is_stored = bool(config.manifest or config.source_format)
+        require_supported_settings(engine, is_stored=is_stored)
         _install_fusions(engine)
         self._model_config = model = engine.model_config
         self._dummy = engine.load_config.load_format == "dummy"
-        if self._is_foreign:
-            _read_foreign(config, engine)
-        elif not (config.names.modules or self._dummy):
+        self._foreign = _read_foreign(config, engine) if config.source_format else None
+        if not (self._foreign or config.names.modules or self._dummy):
             # vLLM parses files here that its loader may never open, and reports on those it does.
             with suppress(MemoryError, OverflowError, ValueError, struct.error):
                 headers = stored_headers(model.model, model.revision)
@@ -136,7 +136,6 @@ class ModelLoad:
         self._recipe: Recipe = config.recipe
         self._manifest: Manifest | None = config.manifest
         self._names: CheckpointNames = config.names
-        self._is_stored = self._manifest is not None and not self._dummy
         self._takes_adapters = engine.lora_config is not None
         # vLLM unties a tied model whose checkpoint stores the head, and reties only float tables.
         self._stores_tied_head = model.word_embeddings_untied_by_checkpoint
@@ -210,7 +209,7 @@ class ModelLoad:
             self.plan |= dict.fromkeys(parts)
             return UnquantizedLinearMethod()
         self._readers.require_packable_linear(prefix)
-        method = StoredLinearMethod if self._is_stored else BlockqLinearMethod
+        method = StoredLinearMethod if self._brings_codes(parts[0]) else BlockqLinearMethod
         return method(parts, format, self._width(prefix), self._dummy)
 
     def _experts_method(self, layer: RoutedExperts, prefix: str) -> BlockqExpertsMethod | None:
@@ -226,7 +225,7 @@ class ModelLoad:
         if first is None or second is None:
             return None
         self._readers.require_packable_experts()
-        method = StoredExpertsMethod if self._is_stored else BlockqExpertsMethod
+        method = StoredExpertsMethod if self._brings_codes(up[0]) else BlockqExpertsMethod
         return method(layer, (first, second), self._width(prefix), self._dummy)
 
     def _table_method(self, layer: VocabParallelEmbedding, prefix: str) -> BlockqTableMethod | None:
@@ -238,7 +237,7 @@ class ModelLoad:
             name = HEAD
         vars(layer)["blockq_modules"] = [name]
         format = self._stored_table_format(name, is_head)
-        if format is None and (self._is_foreign or not self._manifest):
+        if format is None and (self._foreign or not self._manifest):
             format = self._asked_table_format(name, is_head)
         self.plan[name] = format
         if format is None:
@@ -248,13 +247,16 @@ class ModelLoad:
             self._readers.require_packable_head()
         return BlockqTableMethod(name, format, self._dummy)
 
+    def _brings_codes(self, module: str) -> bool:
+        return not self._dummy and self._manifest is not None and module in self._manifest.modules
+
     def _width(self, prefix: str) -> ActivationWidth:
         return ActivationWidth(prefix, self._config.options.activation_bits)
 
     def _plan_layer(self, layer: nn.Module, modules: Sequence[Module]) -> Plan:
         names = [module.name for module in modules]
         vars(layer)["blockq_modules"] = names  # for whatever knows only stored names
-        if self._manifest:
+        if self._manifest and not (self._foreign and self._foreign.follows_recipe(names)):
             formats = self._stored_formats(names)
         else:
             formats = plan(modules, self._recipe, tied=self._tied)
@@ -275,9 +277,9 @@ class ModelLoad:
     def _stored_table_format(self, name: str, is_head: bool) -> Format | None:
         if (manifest := self._manifest) and is_head and self._tied:
             # vLLM takes a quantized head's placeholder for a stored copy of the tied table.
-            is_placeholder = name in manifest.modules and not self._is_foreign
+            is_placeholder = name in manifest.modules and not self._foreign
             if is_placeholder or not self._stores_tied_head:
-                if not (manifest.tied_table or self._is_foreign) and self._stores_head(name):
+                if not (manifest.tied_table or self._foreign) and self._stores_head(name):
                     raise ValueError(
                         "The model's config sets tie_word_embeddings, but the checkpoint stores "
                         f"{name} apart from the embedding."
@@ -305,9 +307,9 @@ class ModelLoad:
 
     def _check_patterns(self, model: nn.Module) -> None:
         """Refuse a pattern that has not reached the built model, though it may match a tensor."""
-        if self._is_foreign:
+        if self._foreign and self._foreign.modules:
             check_options(self._recipe, self._of_all_stages(self._asked))
-        elif self._recipe.has_patterns and not self._manifest:
+        elif self._recipe.has_patterns and (self._foreign or not self._manifest):
             others: Plan = dict.fromkeys(
                 self._names.of_module(name)
                 for name, module in model.named_modules()
@@ -342,7 +344,7 @@ class ModelLoad:
             )
 
 
-def _read_foreign(config: BlockqConfig, engine: VllmConfig) -> None:
+def _read_foreign(config: BlockqConfig, engine: VllmConfig) -> Checkpoint:
     """Give a config the manifest and names of a foreign checkpoint, which only its tensors tell."""
     checkpoint = open_served(engine.model_config, engine.load_config)
     if checkpoint.method == METHOD:
@@ -350,6 +352,8 @@ def _read_foreign(config: BlockqConfig, engine: VllmConfig) -> None:
     config.manifest = checkpoint.manifest
     shapes = {name: header.shape for name, header in checkpoint.float_headers().items()}
     config.names = CheckpointNames(shapes)
+    checkpoint.warn_of_dropped(logger)
+    return checkpoint
 
 
 def _install_fusions(engine: VllmConfig) -> None:

@@ -10,9 +10,10 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm_blockq.checkpoint.folder import CONFIG
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.formats.base import Checkpoint
-from vllm_blockq.checkpoint.formats.settings import settings_of
+from vllm_blockq.checkpoint.formats.settings import method_of, settings_of
 from vllm_blockq.checkpoint.manifest import METHOD
 from vllm_blockq.checkpoint.shards import Damaged
+from vllm_blockq.serve.cache_scales import cache_scales_for
 from vllm_blockq.serve.download import EngineFolder, stored_json
 from vllm_blockq.serve.sharding import ProxyTensor, RowSource
 
@@ -63,7 +64,7 @@ def is_stored(model: ModelConfig) -> bool:
         return True
     # vLLM keeps the old config through a reload, and may cut a draft's out of its target's.
     settings = settings_of(stored_json(model.model, model.revision, CONFIG) or {})
-    return isinstance(settings, dict) and settings.get("quant_method") == METHOD
+    return settings is not None and METHOD in (model.quantization, method_of(settings))
 
 
 def open_served(model: ModelConfig, load: LoadConfig) -> Checkpoint:
@@ -104,11 +105,14 @@ def _weights(source: RowSource, model: nn.Module) -> Iterator[tuple[str, Tensor]
     source.floats_on_offer -= _filler_biases(source.checkpoint, model)
     reader = source.reader
     modules = {f"{module}.weight": module for module in source.modules}
+    scales = cache_scales_for(model, source.checkpoint.manifest)
 
     def read(name: str) -> Tensor:
+        if name in scales:
+            return scales[name]
         return ProxyTensor.of(source, modules[name]) if name in modules else reader.tensor(name)
 
-    return ((name, read(name)) for name in sorted([*source.floats_on_offer, *modules]))
+    return ((name, read(name)) for name in sorted([*source.floats_on_offer, *modules, *scales]))
 
 
 def _filler_biases(checkpoint: Checkpoint, model: nn.Module) -> set[str]:

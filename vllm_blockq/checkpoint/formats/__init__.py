@@ -4,7 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from vllm_blockq.checkpoint.folder import Folder
-from vllm_blockq.checkpoint.formats import awq, blockq, compressed_tensors, gptq, olive
+from vllm_blockq.checkpoint.formats import (
+    awq,
+    blockq,
+    compressed_tensors,
+    gptq,
+    modelopt,
+    olive,
+    plain_fp8,
+)
 from vllm_blockq.checkpoint.formats.base import Checkpoint, SourceFormat
 from vllm_blockq.checkpoint.formats.settings import carrying_over, method_of, settings_in
 from vllm_blockq.checkpoint.manifest import METHOD
@@ -15,6 +23,18 @@ SOURCE_FORMATS: dict[str, type[SourceFormat]] = {
     "awq": awq.Awq,
     "compressed-tensors": compressed_tensors.CompressedTensors,
     "olive": olive.Olive,
+    "fp8": plain_fp8.PlainFp8,
+    "fbgemm_fp8": plain_fp8.PlainFp8,
+    "mxfp8": plain_fp8.PlainFp8,
+    "modelopt": modelopt.ModelOpt,
+}
+_USE_ORIGINAL = "Use the float or FP8 original."
+_ADVICE = {
+    "bitsandbytes": (
+        "Its NF4 and outlier columns are no blocks of integers. Use the model that it was made "
+        "from, or save it from transformers after model.dequantize()."
+    ),
+    "mxfp4": "Its weights are 4-bit floats, which blockq's kernels do not decode.",
 }
 
 
@@ -39,7 +59,7 @@ def source_format(settings: Any) -> SourceFormat:
     if method not in SOURCE_FORMATS:
         raise ValueError(
             f"The checkpoint is already quantized with {method or 'another method'}, and blockq "
-            f"takes over only {', '.join(SOURCE_FORMATS)}. Use the float original."
+            f"takes over only {', '.join(SOURCE_FORMATS)}. {_ADVICE.get(method, _USE_ORIGINAL)}"
         )
     with carrying_over(f"this {method} checkpoint"):
         try:

@@ -1,9 +1,10 @@
 """What every checkpoint offers its readers, and what a source format must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, pairwise
+from logging import Logger
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from blockq_kernels import QuantizedMatrix
 from vllm_blockq import audit
 from vllm_blockq.checkpoint.folder import Folder
+from vllm_blockq.checkpoint.formats.fp8 import Tile
 from vllm_blockq.checkpoint.formats.settings import Settings, float_config
 from vllm_blockq.checkpoint.manifest import Manifest, MatrixHeader
 from vllm_blockq.checkpoint.shards import Header
@@ -20,7 +22,7 @@ class Checkpoint:
     """Quantized modules and float tensors, under the float model's names, each read on request.
 
     This class itself reads a float checkpoint. A format of codes fills `manifest` and overrides
-    `matrix`. One that decodes to floats lists them in `floats` and overrides `tensor`.
+    `matrix`. One that decodes to floats gives its folder a `Decoder` for each.
     """
 
     def __init__(self, folder: Folder, method: str | None = None, tie: bool | None = None) -> None:
@@ -30,6 +32,7 @@ class Checkpoint:
         self.config = float_config(folder.config, tie)
         self.floats: dict[str, Header] = folder.headers
         self.manifest = Manifest({}, tied_table=None, options={})
+        self.dropped: Sequence[str] = ()  # the tensors that only quantized activations need
 
     @property
     def modules(self) -> Mapping[str, MatrixHeader]:
@@ -67,6 +70,22 @@ class Checkpoint:
             for name, module in self.modules.items()
         }
 
+    def follows_recipe(self, modules: Iterable[str]) -> bool:
+        """Tell whether a layer of these modules is quantized by the options, as a table always is.
+
+        Beside a tool's codes, only FP8 is: a float there was left so on purpose.
+        """
+        decoders = self.folder.decoders
+        return not self.modules or all(m in decoders or f"{m}.weight" in decoders for m in modules)
+
+    def warn_of_dropped(self, logger: Logger) -> None:
+        if self.dropped:
+            logger.warning(
+                "blockq: %d scales of activations, such as %s, are dropped: only the weights carry "
+                "over.",
+                *(len(self.dropped), min(self.dropped)),
+            )
+
     def is_filler(self, tensor: str) -> bool:
         """Tell one of `floats` that a tool has added, and that a model may have no place for."""
         return False
@@ -85,12 +104,18 @@ class Checkpoint:
 class SourceFormat(ABC):
     """Another tool's format. A `ValueError` from its constructor holds only the cause."""
 
+    has_fp8_cache = True  # so that any scales of keys and values are for one
+
     @abstractmethod
     def __init__(self, settings: Settings) -> None:
         """Refuse whatever in a `quantization_config` does not carry over."""
 
     @abstractmethod
     def open(self, folder: Folder, method: str) -> Checkpoint: ...
+
+    def fp8_tiles(self, module: str) -> Collection[Tile]:
+        """List what may share a scale if a module is in FP8. The scales' shape tells which does."""
+        return ()
 
     def tie(self, tensors: Collection[str]) -> bool | None:
         """Say what `tie_word_embeddings` must be for these tensors. None leaves it as it is."""

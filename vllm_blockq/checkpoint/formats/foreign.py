@@ -1,11 +1,9 @@
 """Checkpoints of other tools' integer codes, read with no second rounding."""
 
-import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
 import torch
@@ -15,25 +13,12 @@ from blockq_kernels import QuantizedMatrix
 from blockq_kernels.slicing import stack
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint, SourceFormat
+from vllm_blockq.checkpoint.formats.decoded import DecodedCheckpoint
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, stacked_header
 from vllm_blockq.checkpoint.formats.settings import carrying_over
-from vllm_blockq.checkpoint.manifest import Manifest
 from vllm_blockq.checkpoint.shards import Header
-from vllm_blockq.modules import config_ties, is_embedding, is_head, tied_table
+from vllm_blockq.modules import is_embedding, is_head
 
-# vLLM passes over these without a word.
-_ACTIVATION_SCALES = re.compile(r"\.([qkv]|input|output)_(scale|zero_point)$")
-
-# The tools save a model as it is in memory, after they or transformers have rearranged it. vLLM's
-# models know the names of the float checkpoint.
-_SPARSE_BLOCK = ("mixtral", "phimoe", "minimax", "minimax_m2")
-_RENAMES = (
-    (r"(layers\.\d+)\.mlp\.", r"\1.block_sparse_moe."),
-    (r"(block_sparse_moe)\.router\b", r"\1.gate"),
-    (r"(experts\.\d+)\.gate_proj\b", r"\1.w1"),
-    (r"(experts\.\d+)\.down_proj\b", r"\1.w2"),
-    (r"(experts\.\d+)\.up_proj\b", r"\1.w3"),
-)
 _FUSED_MLP = ("phi3", "glm", "glm4")
 
 
@@ -109,20 +94,20 @@ class IntegerFormat(SourceFormat):
         split = [tensor.rpartition(".") for tensor in tensors]
         tables = [suffix for module, _, suffix in split if is_head(module) or is_embedding(module)]
         stores_head = any(is_head(module) and "weight" in suffix for module, _, suffix in split)
-        if stores_head and any(suffix.endswith(self.SUFFIXES[0]) for suffix in tables):
+        if stores_head and any(suffix.endswith(self.SUFFIXES) for suffix in tables):
             return False
         return self.ties_table or None
 
 
-class _ForeignCheckpoint(Checkpoint):
+class _ForeignCheckpoint(DecodedCheckpoint):
     """Opening one checks every module, and reads no codes or scales."""
 
     def __init__(self, folder: Folder, method: str, source: IntegerFormat) -> None:
-        super().__init__(folder, method, source.tie(folder.headers))
+        super().__init__(folder, method, source)
         self._source = source
         with carrying_over(folder.name):
-            self._parts = source.modules(folder)
-        if not self._parts:
+            self._parts = source.modules(self.as_saved)
+        if not (self._parts or self.folder.decoders):
             raise ValueError(
                 f"config.json says that {folder.name} is quantized with {method}, and it "
                 f"holds no {source.SUFFIXES[0]} tensor."
@@ -131,18 +116,13 @@ class _ForeignCheckpoint(Checkpoint):
         for name, parts in self._parts.items():
             with carrying_over(name), torch.device("cpu"):
                 self._groupings[name] = source.grouping(parts)
-        model_type = folder.config.get("model_type")
-        rename = partial(_float_name, model_type)
-        self.folder = folder.renamed(rename)
-        self.floats = {rename(name): header for name, header in self._floats(folder).items()}
-        self._members = _float_modules(model_type, self._parts)
+        members = _joined_halves(folder.config.get("model_type"), self._parts)
+        self._members = {self.float_name(name): stored for name, stored in members.items()}
         modules = {
             name: stacked_header([self._groupings[member] for member in members])
             for name, members in self._members.items()
         }
-        weights = [name.removesuffix(".weight") for name in self.floats if name.endswith(".weight")]
-        table = tied_table([*weights, *modules]) if config_ties(self.config) else None
-        self.manifest = Manifest(modules, table, options={})
+        self.complete(modules, {n: parts.tensors.values() for n, parts in self._parts.items()})
 
     def matrix(self, name: str) -> QuantizedMatrix:
         with carrying_over(name), torch.device("cpu"):
@@ -169,38 +149,15 @@ class _ForeignCheckpoint(Checkpoint):
         """Sort the columns by group, stably, so that equal groups give equal orders."""
         return self._parts[name].read(self._source.GROUP_INDEX).argsort(stable=True).int()
 
-    def _floats(self, folder: Folder) -> dict[str, Header]:
-        taken = {tensor for parts in self._parts.values() for tensor in parts.tensors.values()}
-        floats = {name: each for name, each in folder.headers.items() if name not in taken}
-        for tensor, header in floats.items():
-            name, _, suffix = tensor.rpartition(".")
-            is_coded = suffix == "weight" and header.dtype.itemsize == 1
-            if (
-                (name in self._parts and suffix != "bias")
-                or is_coded
-                or _ACTIVATION_SCALES.search(tensor)
-            ):
-                raise ValueError(
-                    f"The checkpoint has an unknown tensor {tensor}, which is no part of a "
-                    f"weight-only {self.method} module."
-                )
-        return floats
-
 
 def module_names(folder: Folder) -> list[str]:
     """List a folder's modules, quantized or not."""
     return list(dict.fromkeys(tensor.rpartition(".")[0] for tensor in folder.headers))
 
 
-def _float_name(model_type: object, name: str) -> str:
-    for pattern, replacement in _RENAMES if model_type in _SPARSE_BLOCK else ():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def _float_modules(model_type: object, stored: Collection[str]) -> dict[str, list[str]]:
+def _joined_halves(model_type: object, stored: Collection[str]) -> dict[str, list[str]]:
     """Map each module to the stored ones that hold its rows. GPTQModel splits `gate_up_proj`."""
-    modules = {_float_name(model_type, name): [name] for name in stored}
+    modules = {name: [name] for name in stored}
     for name in stored if model_type in _FUSED_MLP else ():
         mlp, _, leaf = name.rpartition(".")
         if leaf == "gate_proj" and f"{mlp}.up_proj" in stored:

@@ -16,6 +16,7 @@ LAYOUT_KEYS = ("checkpoint_format", "format")
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
 # AutoGPTQ and AutoAWQ keep their settings beside config.json, at first instead of in it.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_MODELOPT_FILE = "hf_quant_config.json"
 # What decides how the tensors are read. The layout is for the format to judge.
 _DECISIVE = (
     *("bits", "w_bit", "group_size", "q_group_size", "sym", "zero_point", "version"),
@@ -30,11 +31,18 @@ def settings_in(folder: Folder) -> Any:
         path = folder.fetch(list(_SIDE_FILES))
         beside = read_side_file(lambda f: read_json(path / f) if (path / f).is_file() else None)
     if settings is None:
-        return beside
+        return beside or _of_early_modelopt(folder)
     if not beside or method_of(beside) != method_of(settings):
         return settings
     with carrying_over(folder.name):
         return _joined(settings, beside)
+
+
+def _of_early_modelopt(folder: Folder) -> Settings | None:
+    if not any(tensor.endswith("weight_scale") for tensor in folder.headers):
+        return None
+    path = folder.fetch([_MODELOPT_FILE]) / _MODELOPT_FILE
+    return {"quant_method": "modelopt", **read_json(path)} if path.is_file() else None
 
 
 def settings_of(config: Mapping[str, Any]) -> Any:
@@ -55,7 +63,8 @@ def float_config(config: Mapping[str, Any], tie: bool | None) -> dict[str, Any]:
 
 def method_of(settings: Any) -> str:
     method = settings.get("quant_method") if isinstance(settings, dict) else None
-    return str(method or "").lower().replace("compressed_tensors", "compressed-tensors")
+    name = str(method or "").lower().replace("compressed_tensors", "compressed-tensors")
+    return "modelopt" if name.startswith("modelopt") else name  # vLLM adds the kind of weights
 
 
 @contextmanager
