@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
 
 from vllm_blockq.calibration.samples import LEAST_SAMPLES
 from vllm_blockq.checkpoint.writer import SHARD_BYTES
@@ -27,6 +27,8 @@ class QuantizeFlags(WithRecipe):
     calibration_data: File | None = None
     calibration_samples: Annotated[int, Field(ge=LEAST_SAMPLES, le=1 << 14)] | None = None
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
+    target_size: ByteSize | None = None
+    dry_run: bool = False
     revision: str | None = None
     device: Name | None = None
     shard_size: PositiveInt = SHARD_BYTES // MEGABYTE

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from rich.console import Console
@@ -14,16 +14,33 @@ from rich.progress import DownloadColumn, Progress
 
 from vllm_blockq.api.flags import MEGABYTE, SAMPLES, QuantizeFlags, choose_device, parse_flags
 from vllm_blockq.api.loaded import IN_MEMORY, as_folder, is_named
+from vllm_blockq.checkpoint.contents import Report
+from vllm_blockq.checkpoint.formats import open_checkpoint
+from vllm_blockq.checkpoint.unfetched import open_lazily
 from vllm_blockq.convert.calibrated import Calibrated
-from vllm_blockq.convert.driver import quantize_checkpoint, require_usable
+from vllm_blockq.convert.checkpoint_source import CheckpointSource
+from vllm_blockq.convert.driver import (
+    plan_conversion,
+    quantize_checkpoint,
+    recorded_options,
+    require_usable,
+)
+from vllm_blockq.convert.forecast import Forecast
 from vllm_blockq.convert.output.companions import has_tokenizer
 from vllm_blockq.convert.output.staging import output_folder, require_free
+
+if TYPE_CHECKING:
+    from vllm_blockq.calibration.driver import Calibration
 
 logger = logging.getLogger(__name__)
 
 
-def quantize_model(model: Any, out_dir: str | Path, *, tokenizer: Any = None, **flags: Any) -> Path:
+def quantize_model(
+    model: Any, out_dir: str | Path, *, tokenizer: Any = None, **flags: Any
+) -> Path | Report:
     """Write a checkpoint as `blockq quantize` does, with its flags, and return the folder.
+
+    With `dry_run` it returns what `blockq inspect --json` would print of that checkpoint.
 
     `model` is a folder, a name on the hub, or a loaded transformers model, which is left as it is
     and may come with its `tokenizer`.
@@ -33,11 +50,13 @@ def quantize_model(model: Any, out_dir: str | Path, *, tokenizer: Any = None, **
         if value == "":  # as from a variable that is not set
             raise ValueError(f"{name} is an empty string. Name a folder, or a model on the hub.")
     device = choose_device(parsed.device)
-    if not is_named(model):
+    if not is_named(model) and not parsed.dry_run:
         require_free(output_folder(out_dir), parsed.overwrite)  # before it is saved
     with as_folder(model, tokenizer, parsed.revision) as source:
         _check_base(source, parsed.base)
         try:
+            if parsed.dry_run:
+                return _dry_run(source, parsed, device)
             out = _quantize(source, out_dir, parsed, device)
         except torch.OutOfMemoryError:
             raise ValueError(f"{device} has run out of memory. Pass --device cpu.") from None
@@ -62,30 +81,54 @@ def _quantize(source: str, out_dir: str | Path, flags: QuantizeFlags, device: to
             shard_bytes=flags.shard_size * MEGABYTE,
             overwrite=flags.overwrite,
             trust_remote_code=flags.trust_remote_code,
+            formats=calibrated.formats if calibrated else None,
             calibrated=calibrated,
             on_progress=advance,
         )
 
 
+def _dry_run(model: str, flags: QuantizeFlags, device: torch.device) -> Report:
+    if flags.base:
+        raise ValueError("--dry-run reads the headers of safetensors, which an ONNX model lacks.")
+    formats = None
+    if _calibrates(flags) and flags.target_size is not None:
+        calibration = _calibration(model, flags, device)
+        source, formats = calibration.source, calibration.choose_formats()
+    else:
+        checkpoint = open_checkpoint(open_lazily(model, flags.revision))
+        source = CheckpointSource(checkpoint, flags.trust_remote_code)
+    options = recorded_options(source, flags.recipe, formats)
+    return Forecast(source).report(formats or plan_conversion(source, flags.recipe), options)
+
+
 def _calibrating(
     source: str, out_dir: str | Path, flags: QuantizeFlags, device: torch.device
 ) -> AbstractContextManager[Calibrated | None]:
-    if not (flags.calibrate or flags.calibration_data is not None):
-        if flags.calibration_samples is not None or flags.seed is not None:
-            raise ValueError("--calibration-samples and --seed go with --calibrate.")
+    if not _calibrates(flags):
         return nullcontext()
-    if flags.base:
-        raise ValueError("An ONNX model is already quantized. Calibrate its float original.")
-    from vllm_blockq.calibration.driver import Settings, calibrating
-
     require_usable(source, out := output_folder(out_dir), flags.overwrite)  # before hours of work
     if not os.access(home := next(filter(Path.exists, (out, *out.parents))), os.W_OK):
         raise ValueError(f"{home} cannot be written to.")
-    settings = Settings(
-        flags.calibration_data, flags.calibration_samples or SAMPLES, flags.seed or 0
-    )
-    return calibrating(
-        source, flags.recipe, settings, device, flags.revision, flags.trust_remote_code
+    return _calibration(source, flags, device).running()
+
+
+def _calibrates(flags: QuantizeFlags) -> bool:
+    if not flags.calibrate and flags.calibration_data is None and flags.target_size is None:
+        if flags.calibration_samples is not None or flags.seed is not None:
+            raise ValueError("--calibration-samples and --seed go with --calibrate.")
+        return False
+    if flags.base:
+        raise ValueError("An ONNX model is already quantized. Calibrate its float original.")
+    return True
+
+
+def _calibration(model: str, flags: QuantizeFlags, device: torch.device) -> "Calibration":
+    from vllm_blockq.calibration.driver import Calibration, Settings
+
+    samples, seed = flags.calibration_samples or SAMPLES, flags.seed or 0
+    settings = Settings(flags.calibration_data, samples, seed, flags.target_size)
+    return Calibration(
+        model, flags.recipe, settings, device, flags.revision, flags.trust_remote_code
     )
 
 

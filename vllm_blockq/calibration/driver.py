@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from math import isfinite
@@ -15,13 +15,15 @@ from typing import Any
 import torch
 from xxhash import xxh3_128
 
+from blockq_kernels.format import WIDTHS
+from vllm_blockq.calibration.budget import Budget
 from vllm_blockq.calibration.clock import say
 from vllm_blockq.calibration.fitting import float32_products
-from vllm_blockq.calibration.journal import journal_of
+from vllm_blockq.calibration.journal import Journal, journal_of
 from vllm_blockq.calibration.samples import LEAST_VARIETY, cut_samples, read_data, require_variety
-from vllm_blockq.calibration.schedule import BATCH, Schedule
+from vllm_blockq.calibration.schedule import BATCH, CALIBRATING, CHOOSING, Schedule, Stage
 from vllm_blockq.calibration.steps import Steps
-from vllm_blockq.calibration.student import Student
+from vllm_blockq.calibration.student import Student, Values
 from vllm_blockq.calibration.writing import Author
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import open_checkpoint
@@ -36,8 +38,10 @@ from vllm_blockq.evaluation.loading import (
     without_bars,
     without_warnings,
 )
+from vllm_blockq.evaluation.texts import Text
 from vllm_blockq.evaluation.windows import WINDOW_TOKENS, require_known, within_context
 from vllm_blockq.modules import Role
+from vllm_blockq.plan import Plan
 from vllm_blockq.recipe import Recipe
 
 
@@ -46,68 +50,129 @@ class Settings:
     data: Path | None  # None is text that the model writes
     samples: int
     seed: int
+    size: int | None = None  # in bytes, to choose the formats for
 
 
-@contextmanager
-def calibrating(
-    model: str | Path,
-    recipe: Recipe,
-    settings: Settings,
-    device: torch.device,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-) -> Iterator[Calibrated]:
-    """Calibrate a model. Store the result within this, after which its journal is deleted."""
-    text = read_data(settings.data) if settings.data else None  # before a download
-    source = CheckpointSource(open_checkpoint(folder := Folder(model, revision)), trust_remote_code)
-    _require_float_language_model(source)
-    formats = {name: each for name, each in plan_conversion(source, recipe).items() if each}
-    if not (widths := {format.bits for format in formats.values()}):
-        raise ValueError("The options leave every matrix in float, so none can be calibrated.")
-    tokenizer = load_tokenizer(folder, trust_remote_code)
-    if (
-        len(tokenizer) - len(tokenizer.get_added_vocab()) < LEAST_VARIETY
-    ):  # transformers makes one up
+class Calibration:
+    """Making one checks the model, the options and the data, and does no work yet."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        recipe: Recipe,
+        settings: Settings,
+        device: torch.device,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        text = read_data(settings.data) if settings.data else None  # before a download
+        self._original = open_checkpoint(Folder(model, revision))
+        self.source = source = CheckpointSource(self._original, trust_remote_code)
+        _require_float_language_model(source)
+        formats = {name: each for name, each in plan_conversion(source, recipe).items() if each}
+        if not (widths := {format.bits for format in formats.values()}):
+            raise ValueError("The options leave every matrix in float, so none can be calibrated.")
+        self._budget = None if settings.size is None else Budget(source, recipe, settings.size)
+        self._samples, count, tokens = _samples_for(source, text, settings, trust_remote_code)
+        has_experts = any(
+            w.role == Role.EXPERT_UP and w.name in formats for w in source.weights.values()
+        )
+        self._schedule = Schedule(count // BATCH, tokens, settings.seed, text is None, has_experts)
+        self._recipe, self._size, self._device = recipe, settings.size, device
+        dtype = _dtype_for(source, device, max(WIDTHS if self._budget else widths))
+        self._load = partial(load_model, type(source.model), dtype=dtype)
+        self._quantize = partial(
+            quantize_checkpoint,
+            model,
+            recipe=recipe,
+            revision=revision,
+            device=device,
+            trust_remote_code=trust_remote_code,
+        )
+
+    def choose_formats(self) -> Plan | None:
+        """Give the formats that `running` would choose for the size, and stop there."""
+        schedule = replace(self._schedule, stages=CHOOSING)
+        with (
+            self._journal_for(schedule) as journal,
+            _reproducibly(),
+            without_warnings(),
+            without_bars(),
+        ):
+            return self._begin(schedule, journal)[-1]
+
+    @contextmanager
+    def running(self) -> Iterator[Calibrated]:
+        """Calibrate. Store the result within this, after which its journal is deleted."""
+        schedule = replace(self._schedule, stages=tuple(Stage) if self._budget else CALIBRATING)
+        with self._journal_for(schedule) as journal:
+            with _reproducibly(), without_warnings(), without_bars():
+                steps, batches, plain, formats = self._begin(schedule, journal)
+                if formats:
+                    del plain
+                    resized = steps.quantize(
+                        partial(self._quantize, formats=formats), Stage.RESIZING
+                    )
+                    plain = steps.student.take(resized)
+                values, record = _calibrate(steps, schedule, plain, batches)
+            yield Calibrated(values, record.model_copy(update={"target_size": self._size}), formats)
+
+    def _journal_for(self, schedule: Schedule) -> AbstractContextManager[Journal]:
+        if isinstance(samples := self._samples, Author):
+            content = repr(vars(samples))
+        else:
+            content = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
+        folder, given = self._original.folder, sorted(self._recipe.model_fields_set)
+        inputs = _digests_of(folder), folder.config, self._recipe, content, schedule
+        budget = self._size and (self._size, given)
+        return journal_of(
+            *inputs, budget, self._device.type, version("vllm-blockq"), torch.__version__
+        )
+
+    def _begin(
+        self, schedule: Schedule, journal: Journal
+    ) -> tuple[Steps, Sequence[torch.Tensor], Values, Plan | None]:
+        """Give the batches, the values under the recipe, and the formats that a budget chooses."""
+        steps = Steps(Student(self._load(self._original), self._device), schedule, journal)
+        plain = steps.quantize(self._quantize)
+        values = steps.student.take(plain)
+        if isinstance(samples := self._samples, Author):
+            samples = steps.write(samples, self._load, self._original, plain)
+            require_variety(samples, f"What {self._original.folder.name} wrote")
+        batches = samples.split(BATCH)[: schedule.batches]
+        formats = steps.choose_formats(self._budget, batches) if self._budget else None
+        return steps, batches, values, formats
+
+
+def _samples_for(
+    source: CheckpointSource, text: Text | None, settings: Settings, trust_remote_code: bool
+) -> tuple[torch.Tensor | Author, int, int]:
+    """Give the samples or their author, how many they are, and the tokens of each."""
+    folder, config = source.checkpoint.folder, source.model.config.get_text_config()
+    tokenizer, tokens = (
+        load_tokenizer(folder, trust_remote_code),
+        within_context(WINDOW_TOKENS, config),
+    )
+    # transformers makes one up for a folder that has none.
+    if len(tokenizer) - len(tokenizer.get_added_vocab()) < LEAST_VARIETY:
         raise ValueError(
             f"{folder.name} has no tokenizer, and calibration needs one. Add its files, or give "
             "quantize_model the `tokenizer` of a model in memory."
         )
-    config, count = source.model.config.get_text_config(), settings.samples
-    tokens = within_context(WINDOW_TOKENS, config)
-    samples: torch.Tensor | Author
-    if text:
-        samples = cut_samples(text, tokenizer, count, tokens, settings.seed)
-        require_known(int(samples.max()), tokenizer, config)
-        require_variety(samples, str(text.path))
-        count, content = len(samples), hashlib.sha256(samples.numpy().tobytes()).hexdigest()
-    else:
-        samples = Author(tokenizer, config.vocab_size)
-        require_known(max(samples.given_tokens(), default=0), tokenizer, config)
-        content = repr(vars(samples))
-    has_experts = any(
-        w.role == Role.EXPERT_UP and w.name in formats for w in source.weights.values()
-    )
-    schedule = Schedule(count // BATCH, tokens, settings.seed, text is None, has_experts)
-
-    load = partial(load_model, type(source.model), dtype=_dtype_for(source, device, max(widths)))
-    quantize = partial(quantize_checkpoint, model, recipe=recipe, revision=revision, device=device)
-    inputs = _digests_of(folder), folder.config, recipe, content, schedule, device.type
-    with journal_of(*inputs, version("vllm-blockq"), torch.__version__) as journal:
-        with _reproducibly(), without_warnings(), without_bars():
-            steps = Steps(Student(load(source.checkpoint), device), schedule, journal)
-            plain = steps.quantize(partial(quantize, trust_remote_code=trust_remote_code))
-            values = steps.student.take(plain)
-            if isinstance(samples, Author):
-                samples = steps.write(samples, load, source.checkpoint, plain)
-                require_variety(samples, f"What {folder.name} wrote")
-            calibrated = _calibrate(steps, schedule, values, samples)
-        yield calibrated
+    if text is None:
+        author = Author(tokenizer, config.vocab_size)
+        require_known(max(author.given_tokens(), default=0), tokenizer, config)
+        return author, settings.samples, tokens
+    samples = cut_samples(text, tokenizer, settings.samples, tokens, settings.seed)
+    require_known(int(samples.max()), tokenizer, config)
+    require_variety(samples, str(text.path))
+    return samples, len(samples), tokens
 
 
 def _calibrate(
-    steps: Steps, schedule: Schedule, plain: dict[str, Any], samples: torch.Tensor
-) -> Calibrated:
-    examples = steps.run_in_float(samples.split(BATCH)[: schedule.batches])
+    steps: Steps, schedule: Schedule, plain: Values, batches: Sequence[torch.Tensor]
+) -> tuple[Values, CalibrationRecord]:
+    examples = steps.run_in_float(batches)
     taught, held_out = examples[: schedule.taught], examples[schedule.taught :]
     fitted, rare = steps.fit(plain, taught[: schedule.fitted])
     distilled = steps.distil(fitted, rare, taught)
@@ -129,7 +194,7 @@ def _calibrate(
         kl_with=loss,
         kept=kept,
     )
-    return Calibrated(best if kept else plain, record)
+    return best if kept else plain, record
 
 
 def _require_float_language_model(source: CheckpointSource) -> None:

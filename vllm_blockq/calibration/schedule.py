@@ -16,6 +16,7 @@ BATCH = 4  # samples
 ROUND = 16  # batches that pass through each layer together
 # Batches to fit on. More win a dense model almost nothing, but an expert sees only a share.
 _FITTED, _FITTED_FOR_EXPERTS = 16, 40
+_MEASURED = 8  # batches that tell what each format would lose
 _EPOCHS = 2
 _HELD_OUT = 16  # one batch in so many
 
@@ -23,11 +24,17 @@ _HELD_OUT = 16  # one batch in so many
 class Stage(StrEnum):
     QUANTIZING = "Quantizing without calibration"
     WRITING = "Writing samples"
+    MEASURING = "Measuring what each format loses"
+    RESIZING = "Quantizing to the chosen formats"
     READING = "Running the float model"
     WEIGHING = "Weighing tokens"
     FITTING = "Fitting layers"
     DISTILLING = "Distilling"
     CHECKING = "Checking"
+
+
+CHOOSING = (Stage.QUANTIZING, Stage.WRITING, Stage.MEASURING)
+CALIBRATING = tuple(stage for stage in Stage if stage not in (Stage.MEASURING, Stage.RESIZING))
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Schedule:
     seed: int
     is_written: bool  # by the model
     has_experts: bool
+    stages: tuple[Stage, ...] = CALIBRATING
 
     @property
     def samples(self) -> int:
@@ -50,6 +58,10 @@ class Schedule:
     @property
     def fitted(self) -> int:
         return min(self.taught, _FITTED_FOR_EXPERTS if self.has_experts else _FITTED)
+
+    @property
+    def measured(self) -> int:
+        return min(self.taught, _MEASURED)
 
     @property
     def distilling_steps(self) -> int:
@@ -67,15 +79,18 @@ class Schedule:
         uploads = len(model.layers) * _seconds(lambda: model.floats(middle), device)
         search = _seconds(lambda: quantize_to(weight, Format(4, 32, False)), device)
         search *= student.weights / weight.numel()
-        return {
+        seconds = {
             Stage.QUANTIZING: 1.5 * search,
             Stage.WRITING: 3 * layers * self.batches * self.is_written,
+            Stage.MEASURING: (6 * layers + 7 * head) * self.measured + 2 * search,
+            Stage.RESIZING: 1.5 * search,
             Stage.READING: layers * self.batches,
             Stage.WEIGHING: (3 * layers + 6 * head) * self.fitted + 2 * uploads,
             Stage.FITTING: 2 * search + 9 * layers * self.fitted,
             Stage.DISTILLING: (4.5 * layers + 6 * head) * self.distilling_steps,
             Stage.CHECKING: 3 * (layers + 3 * head) * (self.batches - self.taught),
         }
+        return {stage: seconds[stage] for stage in self.stages}
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -11,10 +11,21 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from vllm_blockq.calibration.layered import SHELL
+from vllm_blockq.calibration.layered import SHELL, LayeredModel, Tensors
 from vllm_blockq.calibration.student import Student
 
 _LOGIT_TOKENS = 512  # whose logits are held at once
+
+
+def send_back_noise(model: LayeredModel, shell: Tensors, hidden: Tensor, seed: int) -> None:
+    """Backpropagate a random vector whose covariance is the Fisher information of the logits."""
+    chance = torch.Generator(model.device).manual_seed(seed)
+    for sample in hidden.split(max(_LOGIT_TOKENS // hidden.shape[-2], 1), dim=-3):
+        logits = model.logits(shell, sample)
+        chances = logits.detach().softmax(-1, torch.float32)
+        signs = torch.empty_like(chances).bernoulli_(generator=chance).mul_(2).sub_(1)
+        noise = signs.mul_(chances.sqrt())
+        logits.backward((noise - chances * noise.sum(-1, keepdim=True)).to(logits.dtype))
 
 
 def sensitivities(
@@ -25,14 +36,7 @@ def sensitivities(
     found, latest = [dict[str, Tensor]() for _ in ids], dict[str, Tensor]()
 
     def start(index: int, hidden: Tensor) -> None:
-        """Send back a random vector whose covariance is the Fisher information of the logits."""
-        chance = torch.Generator(model.device).manual_seed(seeds[index])
-        for sample in hidden.split(max(_LOGIT_TOKENS // hidden.shape[-2], 1), dim=-3):
-            logits = model.logits(shell, sample)
-            chances = logits.detach().softmax(-1, torch.float32)
-            signs = torch.empty_like(chances).bernoulli_(generator=chance).mul_(2).sub_(1)
-            noise = signs.mul_(chances.sqrt())
-            logits.backward((noise - chances * noise.sum(-1, keepdim=True)).to(logits.dtype))
+        send_back_noise(model, shell, hidden, seeds[index])
 
     def note(name: str, gradient: Tensor) -> None:
         latest[name] = gradient.float().square().sum(-1).flatten()

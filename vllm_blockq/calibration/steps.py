@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_blockq.calibration.budget import Budget
 from vllm_blockq.calibration.clock import Clock, say
 from vllm_blockq.calibration.distilling import Distiller, Example, mean_divergence
 from vllm_blockq.calibration.fitting import LayerFit, fit_head
+from vllm_blockq.calibration.harm import HarmMeter
 from vllm_blockq.calibration.journal import Journal
 from vllm_blockq.calibration.layered import SHELL, memory_of
 from vllm_blockq.calibration.samples import openings_in
@@ -23,6 +25,7 @@ from vllm_blockq.calibration.writing import Author, samples_at_once
 from vllm_blockq.checkpoint.folder import CONFIG
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.formats.base import Checkpoint
+from vllm_blockq.plan import Plan
 
 # Shares of a GPU's memory: for a float model that writes, and for what distilling keeps there.
 _WRITER_SHARE, _RESIDENT_SHARE = 0.7, 0.4
@@ -37,17 +40,22 @@ class Steps:
         self._model.require_faithful(torch.arange(16).view(2, 8) % student.vocabulary)
         self._clock = Clock(schedule.estimates(student))
         text = "that the model writes" if schedule.is_written else "of your data"
+        work = ["chooses each module's format"] * (Stage.MEASURING in schedule.stages)
+        if Stage.FITTING in schedule.stages:
+            layers = len(self._model.layers)
+            work.append(f"fits {layers} layers in turn, distils their scales and checks the result")
         say(
             f"Calibrating on {self._model.device}, with {schedule.samples:,} samples of "
-            f"{schedule.tokens} tokens {text}. It fits {len(self._model.layers)} layers in turn, "
-            f"distils their scales and checks the result, in about {self._clock.left()}. After a "
-            f"stop, the same command goes on from {journal.path}."
+            f"{schedule.tokens} tokens {text}. It {', '.join(work)}, in about "
+            f"{self._clock.left()}. After a stop, the same command goes on from {journal.path}."
         )
 
-    def quantize(self, write_to: Callable[[Path], object]) -> Checkpoint:
+    def quantize(
+        self, write_to: Callable[[Path], object], stage: Stage = Stage.QUANTIZING
+    ) -> Checkpoint:
         """Store the model without calibration. That gives the formats, and the result to beat."""
-        folder = self._journal.path / "plain"
-        for _ in self._clock.count(Stage.QUANTIZING, 1, (folder / CONFIG).exists()):
+        folder = self._journal.path / ("plain" if stage is Stage.QUANTIZING else "resized")
+        for _ in self._clock.count(stage, 1, (folder / CONFIG).exists()):
             write_to(folder)
         return open_checkpoint(folder)
 
@@ -78,6 +86,11 @@ class Steps:
         writer.cache_clear()
         gc.collect()  # or a cycle of references could keep the writer on the device
         return samples
+
+    def choose_formats(self, budget: Budget, ids: Sequence[Tensor]) -> Plan:
+        meter, measured = HarmMeter(self.student, budget.candidates), ids[: self._schedule.measured]
+        (harms,) = self._in_rounds(Stage.MEASURING, 1, lambda _: meter.measure(measured))
+        return budget.spend(harms)
 
     def run_in_float(self, ids: Sequence[Tensor]) -> list[Example]:
         rounds = [ids[start : start + ROUND] for start in range(0, len(ids), ROUND)]

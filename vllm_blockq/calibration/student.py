@@ -72,6 +72,7 @@ class Student:
 
     def take(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Place the matrices and gains of the model's checkpoint, and give their values."""
+        self.slots.clear()
         vectors = (name for name, header in checkpoint.floats.items() if len(header.shape) == 1)
         placed = {name: self._places.place_of_module(name) for name in checkpoint.modules}
         placed |= {name: self._places.place_of(name) for name in vectors}

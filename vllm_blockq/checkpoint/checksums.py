@@ -12,6 +12,7 @@ from xxhash import xxh3_64
 
 CHECKSUMS = "blockq_checksums"
 PIECE_BYTES = 1 << 20
+EMPTY_BYTES = 1  # two braces, less the comma that each entry counts
 
 
 def checksum(tensor: Tensor) -> str:
@@ -37,6 +38,11 @@ def joined(tensor: Tensor, digests: Iterable[bytes]) -> str:
 def encode(checksums: Mapping[str, str]) -> Tensor:
     text = json.dumps(checksums, separators=(",", ":"), sort_keys=True)
     return torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+
+
+def entry_bytes(tensor: str) -> int:
+    """Count what a tensor adds to `encode`'s result."""
+    return len(f'{json.dumps(tensor)}:"{xxh3_64().hexdigest()}",')
 
 
 def decode(tensor: Tensor) -> dict[str, str] | None:

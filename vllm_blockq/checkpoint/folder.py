@@ -3,7 +3,7 @@
 import copy
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -44,44 +44,37 @@ class Decoder(ABC):
 class Folder:
     """Opening one reads the config and the safetensors headers, and no weight."""
 
+    _FETCHED_FIRST: tuple[str, ...] = (CONFIG, WEIGHTS, INDEX)
+
     def __init__(self, model: str | Path, revision: str | None = None) -> None:
         """Open a folder, or a model on the hub, whose weights are then downloaded."""
         self.name = str(model)
         self.revision = revision
-        self.path = self.fetch([CONFIG, WEIGHTS, INDEX])
+        self.path = self.fetch(self._FETCHED_FIRST)
         if not (self.path / CONFIG).is_file():
             require_target(self.path / CONFIG)
             self._refuse_gguf()
             raise ValueError(f"{self.name} has no {CONFIG}, so it is not a Hugging Face model.")
         self.config = read_config(self.path / CONFIG)
-        self.headers: dict[str, Header] = {}
+        self._places = self._as_stored = dict(self._find_tensors())
+        self.headers = {name: extent.header for name, extent in self._places.items()}
+        self.weight_files = {extent.path for extent in self._places.values()}
         self.decoders: Mapping[str, Decoder] = {}
-        self._places: dict[str, Extent] = {}
         self._reader = ShardReader()
         self._checksums: Mapping[str, str] = {}
-        listed = self._listed_tensors()
-        if listed:
-            self.fetch(sorted(set(listed.values())))
-        for file in sorted(set(listed.values())) or [self._only_file()]:
-            self._open(self.path / file)
-        if missing := listed.keys() - self.headers.keys():
-            name = min(missing)
-            raise ValueError(f"{listed[name]} lacks the tensor {name}, which {INDEX} lists.")
-        self.weight_files = {extent.path for extent in self._places.values()}
-        self._as_stored = self._places
 
     def read(self, tensor: str, part: tuple[int | slice, ...] | None = None) -> Tensor:
         """Read a tensor, or of one that has no checksum the run of bytes that `part` indexes."""
         if part is None:
             return self.read_all([tensor])[0]
-        return self._reader.read([self._places[tensor].part(part)], hashes=False)[0][0]
+        return self._reader.read([self._extent(tensor).part(part)], hashes=False)[0][0]
 
     def read_runs(self, tensor: str, starts: Sequence[int], length: int) -> Tensor:
         """Sample the flattened tensor, unchecked: `length` values from each of `starts`."""
-        return read_runs(self._places[tensor], starts, length)
+        return read_runs(self._extent(tensor), starts, length)
 
     def read_all(self, tensors: Sequence[str]) -> list[Tensor]:
-        read = self._reader.read([self._places[t] for t in tensors], bool(self._checksums))
+        read = self._reader.read([self._extent(t) for t in tensors], bool(self._checksums))
         for tensor, (_, checksum) in zip(tensors, read, strict=True):
             if checksum != self._checksums.get(tensor, checksum):
                 raise self.damaged(tensor, "does not match its checksum")
@@ -151,6 +144,26 @@ class Folder:
                 f"There is no folder {self.name}, and the hub did not give that model: {cause}"
             ) from None
 
+    def _find_tensors(self) -> Iterator[tuple[str, Extent]]:
+        listed, found = self._listed_tensors(), set()
+        if listed:
+            self.fetch(sorted(set(listed.values())))
+        for file in sorted(set(listed.values())) or [self._only_file()]:
+            if not (path := self.path / file).is_file():
+                require_target(path)
+                raise ValueError(f"{path} is missing, and {INDEX} lists it.")
+            for name, extent in extents_in(path).items():
+                if name in found:
+                    raise ValueError(f"{path} holds the tensor {name}, and so does another file.")
+                found.add(name)
+                yield name, extent
+        if missing := listed.keys() - found:
+            name = min(missing)
+            raise ValueError(f"{listed[name]} lacks the tensor {name}, which {INDEX} lists.")
+
+    def _extent(self, tensor: str) -> Extent:
+        return self._places[tensor]
+
     def _listed_tensors(self) -> dict[str, str]:
         """Map each tensor to its shard, if any. As in transformers, a single file wins."""
         if (self.path / WEIGHTS).is_file() or not (self.path / INDEX).is_file():
@@ -191,15 +204,6 @@ class Folder:
                 f"{self.name} is in llama.cpp's GGUF format, which blockq does not read. Name the "
                 "safetensors model that it was made from."
             )
-
-    def _open(self, path: Path) -> None:
-        if not path.is_file():
-            require_target(path)
-            raise ValueError(f"{path} is missing, and {INDEX} lists it.")
-        for name, extent in extents_in(path).items():
-            if name in self.headers:
-                raise ValueError(f"{path} holds the tensor {name}, and so does another file.")
-            self.headers[name], self._places[name] = extent.header, extent
 
 
 def require_target(path: Path) -> None:

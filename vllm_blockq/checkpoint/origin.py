@@ -20,6 +20,7 @@ class CalibrationRecord(_Record):
     kl_without: FiniteFloat  # from the float model, on held-out samples
     kl_with: FiniteFloat
     kept: bool  # false if the uncalibrated weights were better, and were stored
+    target_size: PositiveInt | None = None  # the bytes that the formats were chosen for
 
     @property
     def kl(self) -> float:
@@ -29,6 +30,8 @@ class CalibrationRecord(_Record):
     def in_words(self) -> str:
         text = "the user's text" if self.data == "user" else "text that the model wrote"
         outcome = "" if self.kept else " The uncalibrated weights were kept."
+        if self.target_size:
+            outcome += f" The formats were chosen to fit {self.target_size:,} bytes."
         return (
             f"{self.samples:,} samples of {self.sample_tokens:,} tokens of {text}, with seed "
             f"{self.seed}. Held-out KL divergence: {self.kl_with:.4f} with calibration, and "

@@ -62,9 +62,22 @@ class Extent(NamedTuple):
         return self._replace(offset=offset, header=Header(tuple(view.shape), view.dtype))
 
 
+def header_of(tensor: str, shape: Sequence[int], dtype: str) -> Header:
+    if dtype not in _DTYPES:
+        raise ValueError(f"{tensor} has the type {dtype}, which blockq lacks.")
+    return Header(tuple(shape), _DTYPES[dtype])
+
+
+def data_in(path: Path) -> tuple[tuple[int, int], int]:
+    """Give a file's stamp, and where its first tensor starts."""
+    with path.open("rb") as file:
+        return _stamp(file.fileno()), 8 + int.from_bytes(file.read(8), "little")
+
+
 def extents_in(path: Path) -> dict[str, Extent]:
-    with path.open("rb") as file:  # safetensors calls any file that it cannot open missing
-        stamp, offset = _stamp(file.fileno()), 8 + int.from_bytes(file.read(8), "little")
+    stamp, offset = data_in(
+        path
+    )  # first, as safetensors calls any file that it cannot open missing
     try:
         opened = safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
@@ -72,9 +85,7 @@ def extents_in(path: Path) -> dict[str, Extent]:
     extents = {}
     for name in opened.offset_keys():  # which safetensors has checked to leave no gap
         entry = opened.get_slice(name)
-        if entry.get_dtype() not in _DTYPES:
-            raise ValueError(f"{name} has the type {entry.get_dtype()}, which blockq lacks.")
-        header = Header(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()])
+        header = header_of(name, entry.get_shape(), entry.get_dtype())
         extents[name] = Extent(path, stamp, offset, header)
         offset += header.nbytes
     return extents

@@ -1,13 +1,11 @@
 """`blockq inspect`."""
 
 import json
-from math import prod
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from vllm_blockq.checkpoint.formats.base import Checkpoint
     from vllm_blockq.checkpoint.origin import Origin
 
 Report = dict[str, Any]
@@ -20,6 +18,7 @@ def inspect(
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
 ) -> None:
     """Show each module's format and bytes. Every tensor of a blockq checkpoint is verified."""
+    from vllm_blockq.checkpoint.contents import describe
     from vllm_blockq.checkpoint.folder import Folder
     from vllm_blockq.checkpoint.formats import open_checkpoint
     from vllm_blockq.checkpoint.manifest import METHOD
@@ -36,52 +35,18 @@ def inspect(
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        _print_table(report)
-        if origin := checkpoint.manifest.origin:
-            print(_origin_in_words(origin))
-        if count := len(report["cache_scales"]):
-            print(f"It has {count} scales for an FP8 KV cache.")
-        print(summary_of(report))
+        print_report(report)
 
 
-def describe(checkpoint: "Checkpoint") -> Report:
-    from vllm_blockq.checkpoint.formats.settings import settings_in
+def print_report(report: Report) -> None:
+    from vllm_blockq.checkpoint.origin import Origin
 
-    manifest = checkpoint.manifest
-    stored = {name: checkpoint.headers(name) for name in manifest.modules}
-    modules = [
-        {
-            "name": name,
-            "shape": [module.rows, module.columns],
-            **module.entry().model_dump(exclude={"rows", "columns"}),
-            "dtype": _spelled(next(h.dtype for h in stored[name] if h.dtype.is_floating_point)),
-            **_size(module.rows * module.columns, sum(header.nbytes for header in stored[name])),
-        }
-        for name, module in manifest.modules.items()
-    ]
-    saved = {name: checkpoint.folder.stored_headers(name) for name in sorted(checkpoint.floats)}
-    floats = [
-        {
-            "name": name,
-            "shape": list(header.shape),
-            "dtype": _spelled(header.dtype),
-            **_size(prod(header.shape), sum(each.nbytes for each in (header, *scales))),
-        }
-        for name, (header, *scales) in saved.items()
-    ]
-    entries = modules + floats
-    return {
-        "quant_method": checkpoint.method,
-        "format_version": settings_in(checkpoint.folder).get("format_version"),
-        "tied": manifest.tied_table is not None,
-        "tied_table": manifest.tied_table,
-        "options": manifest.options,
-        "origin": manifest.origin.model_dump() if manifest.origin else None,
-        "cache_scales": dict(manifest.cache_scales),
-        **_size(sum(e["weights"] for e in entries), sum(e["bytes"] for e in entries)),
-        "modules": modules,
-        "floats": floats,
-    }
+    _print_table(report)
+    if report["origin"]:
+        print(_origin_in_words(Origin(**report["origin"])))
+    if count := len(report["cache_scales"]):
+        print(f"It has {count} scales for an FP8 KV cache.")
+    print(summary_of(report))
 
 
 def summary_of(report: Report) -> str:
@@ -97,15 +62,6 @@ def _origin_in_words(origin: "Origin") -> str:
     weights = f", whose fingerprint is {origin.fingerprint}" if origin.fingerprint else ""
     calibration = origin.calibration.in_words() if origin.calibration else "none."
     return f"Made by {maker} from {origin.source_in_words()}{weights}.\nCalibration: {calibration}"
-
-
-def _size(weights: int, size: int) -> Report:
-    bits = round(8 * size / max(weights, 1), 4)
-    return {"weights": weights, "bytes": size, "bits_per_weight": bits}
-
-
-def _spelled(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _print_table(report: Report) -> None:

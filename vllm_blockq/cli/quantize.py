@@ -45,6 +45,13 @@ def quantize(
         int | None, Option(metavar="N", help="Of 512 tokens each: 16 to 16,384.  [default: 512]")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="For the samples.  [default: 0]")] = None,
+    target_size: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Such as 18GB: choose each module's format, and calibrate."),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the formats and their bytes, and write nothing.")
+    ] = False,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     device: DeviceName = None,
     shard_size: Annotated[int, Option(min=1, metavar="MB", help="Of each output file.")] = 500,
@@ -60,11 +67,14 @@ def quantize(
     flags["overrides"] = _merged(overrides or [])
 
     from vllm_blockq.api.quantizing import quantize_model
+    from vllm_blockq.checkpoint.contents import describe
     from vllm_blockq.checkpoint.formats import open_checkpoint
-    from vllm_blockq.cli.inspect import describe, summary_of
+    from vllm_blockq.cli.inspect import print_report, summary_of
 
-    out = quantize_model(**flags)
-    print(f"Wrote {out}. {summary_of(describe(open_checkpoint(out)))}")
+    if isinstance(result := quantize_model(**flags), dict):
+        print_report(result)
+    else:
+        print(f"Wrote {result}. {summary_of(describe(open_checkpoint(result)))}")
 
 
 def _merged(overrides: list[str]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from blockq_kernels import QuantizedMatrix
 from blockq_kernels.format import Format
 from vllm_blockq.checkpoint.origin import CalibrationRecord
+from vllm_blockq.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Calibrated:
     # Matrices by their stored module's name, and floats by their own. It may load them lazily.
     tensors: Mapping[str, Tensor | QuantizedMatrix]
     record: CalibrationRecord
+    formats: Plan | None = None  # if a budget chose them, and not the recipe
 
 
 class Replacements:

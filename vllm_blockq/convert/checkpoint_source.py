@@ -14,8 +14,9 @@ from vllm_blockq.checkpoint.checksums import checksum
 from vllm_blockq.checkpoint.folder import INDEX
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.settings import float_config
-from vllm_blockq.checkpoint.manifest import METHOD
+from vllm_blockq.checkpoint.manifest import METHOD, MatrixHeader
 from vllm_blockq.checkpoint.places import Place, Places, is_constant
+from vllm_blockq.checkpoint.shards import Header
 from vllm_blockq.convert.architecture import build_model, tables_of, task_head_of
 from vllm_blockq.convert.importance import importance_of
 from vllm_blockq.convert.output.companions import Companions
@@ -86,6 +87,24 @@ class CheckpointSource(Source):
             yield name, self._read(tensor)
             self._bytes_read += self._headers[tensor].nbytes
 
+    def headers(self) -> Iterator[tuple[str, Header | tuple[MatrixHeader, torch.dtype]]]:
+        """Describe what `tensors` would give, a matrix with the type of its scales."""
+        for tensor, name in self._kept.items():
+            module = tensor.removesuffix(".weight")
+            if tensor in self.checkpoint.floats:
+                yield name, self._headers[tensor]
+            elif self._is_expanded(tensor):
+                yield name, self._headers[tensor]._replace(dtype=torch.float32)
+            else:
+                types = (header.dtype for header in self.checkpoint.headers(module))
+                yield (
+                    name,
+                    (
+                        self.checkpoint.modules[module],
+                        next(t for t in types if t.is_floating_point),
+                    ),
+                )
+
     def companions(self) -> Companions:
         return Companions.of(self.checkpoint)
 
@@ -115,10 +134,11 @@ class CheckpointSource(Source):
         if tensor in self.checkpoint.floats:
             return self.checkpoint.tensor(tensor)
         matrix = self.checkpoint.matrix(tensor.removesuffix(".weight"))
-        if tensor in self.places and tensor not in self._matrices:
-            # No layer holds it that a host could pack: a router's matrix is a bare parameter.
-            return dequantize(matrix.to(dtype=torch.float32))
-        return matrix
+        return dequantize(matrix.to(dtype=torch.float32)) if self._is_expanded(tensor) else matrix
+
+    def _is_expanded(self, tensor: str) -> bool:
+        """Tell codes that no host could pack: a router's matrix is a bare parameter."""
+        return tensor in self.places and tensor not in self._matrices
 
     def _place(self, tensor: str) -> None:
         is_float = tensor in self.checkpoint.floats

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,18 +35,21 @@ def quantize_checkpoint(
     shard_bytes: int = SHARD_BYTES,
     overwrite: bool = False,
     trust_remote_code: bool = False,
+    formats: Plan | None = None,
     calibrated: Calibrated | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Path:
     """Write `model` as a blockq checkpoint, and return `out`.
 
     An ONNX model needs the `base` that it was exported from, and `revision` is then the base's.
-    What `calibrated` holds is stored as it is. Progress counts the source's bytes.
+    `formats` replaces the recipe's plan, and what `calibrated` holds is stored as it is. Progress
+    counts the source's bytes.
     """
     out, recipe = output_folder(out), recipe or Recipe()
     require_usable(model, out, overwrite)  # before a download
     source = _open_source(model, base, revision, trust_remote_code)
-    formats = plan_conversion(source, recipe)
+    options = recorded_options(source, recipe, formats)
+    formats = formats or plan_conversion(source, recipe)
     quantized = {t: (w, format) for t, w in source.weights.items() if (format := formats[w.name])}
     companions = source.companions()
     for folder in source.folders:
@@ -73,7 +77,6 @@ def quantize_checkpoint(
         given.require_all_used()
         for name in sorted(source.placeholders):
             writer.add_placeholder(name)
-        options = {} if source.is_quantized else recipe.model_dump()
         # Only now, as the files that it samples are in the system's cache.
         origin = origin_of(source, calibrated.record if calibrated else None)
         card.write(new, origin, writer.modules)
@@ -108,6 +111,11 @@ def plan_conversion(source: Source, recipe: Recipe) -> Plan:
                 "biases or lie in a way of their own. Leave them in float with --skip."
             )
     return formats
+
+
+def recorded_options(source: Source, recipe: Recipe, formats: Plan | None) -> dict[str, Any]:
+    """Record a recipe only if it tells all the formats."""
+    return {} if source.is_quantized or formats else recipe.model_dump()
 
 
 def _open_source(

@@ -54,7 +54,7 @@ class BlockqCheckpoint(Checkpoint):
 
     def matrix(self, name: str) -> QuantizedMatrix:
         module = self.modules[name]
-        format, suffixes = module.format, _headers_of(module)
+        format, suffixes = module.format, headers_of(module)
         read = self.folder.read_all([f"{name}.{suffix}" for suffix in suffixes])
         tensors = dict(zip(suffixes, read, strict=True))
         for suffix, tensor in tensors.items():
@@ -75,7 +75,7 @@ class BlockqCheckpoint(Checkpoint):
             raise ValueError(f"{name} is invalid: {error}.") from None
 
     def headers(self, name: str) -> list[Header]:
-        suffixes = _headers_of(self.modules[name])
+        suffixes = headers_of(self.modules[name])
         return [self.folder.headers[f"{name}.{suffix}"] for suffix in suffixes]
 
 
@@ -98,7 +98,7 @@ def _codes_suffix(format: Format) -> str:
     return "residual_qweight" if format.rank else "qweight"
 
 
-def _headers_of(module: MatrixHeader, dtype: torch.dtype = torch.bfloat16) -> dict[str, Header]:
+def headers_of(module: MatrixHeader, dtype: torch.dtype = torch.bfloat16) -> dict[str, Header]:
     """List every tensor that a module stores, by suffix, if its scales have this type."""
     rows, columns, format = module.rows, module.columns, module.format
     blocks = ceil_div(columns, format.block_size)
@@ -122,7 +122,7 @@ def _check_headers(name: str, module: MatrixHeader, found: Mapping[str, Header])
     dtype = found["scales"].dtype if "scales" in found else torch.bfloat16
     if dtype not in FLOAT_TYPES:
         raise ValueError(f"{name}.scales is {dtype}, and must be bfloat16, float16 or float32.")
-    expected = _headers_of(module, dtype)
+    expected = headers_of(module, dtype)
     stated = f"config.json stores {name} as {module.rows} x {module.columns} at {module.format}"
     for suffix, (shape, dtype) in expected.items():
         if suffix not in found:
