@@ -1,6 +1,5 @@
 """What a conversion would store under a plan, told by the source's headers alone."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -42,7 +41,8 @@ class Forecast:
     def total_bytes(self, formats: Plan) -> int:
         """Count all tensors' bytes, the checksums' included."""
         modules, floats = self._stored(formats)
-        return checksums.EMPTY_BYTES + sum(map(_module_bytes, modules)) + _bytes_of(floats)
+        of_floats = sum(_bytes(name, header.nbytes) for name, header in floats.items())
+        return checksums.EMPTY_BYTES + sum(map(_module_bytes, modules)) + of_floats
 
     def bytes_of(self, tensor: str, format: Format) -> int:
         """Give one of the source's `weights` its share of that total."""
@@ -74,13 +74,13 @@ class Forecast:
 
 def _module_bytes(module: Module) -> int:
     name, header, dtype = module
-    return _named_bytes("x" * len(json.dumps(name)[1:-1]), header, dtype)
+    return sum(_bytes(f"{name}.{suffix}", size) for suffix, size in _sizes(header, dtype).items())
 
 
 @cache  # as a budget asks for each of thousands of experts, in each format
-def _named_bytes(name: str, header: MatrixHeader, dtype: torch.dtype) -> int:
-    return _bytes_of({f"{name}.{key}": each for key, each in headers_of(header, dtype).items()})
+def _sizes(module: MatrixHeader, dtype: torch.dtype) -> dict[str, int]:
+    return {suffix: header.nbytes for suffix, header in headers_of(module, dtype).items()}
 
 
-def _bytes_of(tensors: Mapping[str, Header]) -> int:
-    return sum(header.nbytes + checksums.entry_bytes(name) for name, header in tensors.items())
+def _bytes(tensor: str, size: int) -> int:
+    return size + checksums.entry_bytes(tensor)
