@@ -64,7 +64,7 @@ def test_a_taken_folder(refusal, source, tmp_path):
 
 
 def test_other_models(refusal, tmp_path):
-    assert "needs the float original" in refusal(foreign.ROOT / "awq", "--calibrate")
+    assert "needs the float or FP8 original" in refusal(foreign.ROOT / "awq", "--calibrate")
     encoder = save_as(tmp_path / "bert", AutoModel, "bert")
     assert "is for causal language models" in refusal(encoder, "--calibrate")
 
