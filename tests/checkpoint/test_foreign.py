@@ -227,7 +227,6 @@ def without(suffix):
         ("gptq", {"bits": 3}, "codes of 3 bits"),
         ("gptq", setting("qzeros", lambda t: t[:, :6]), r"its qzeros is .* shape \[2, 6\]"),
         ("gptq", {"dynamic": {OUT: {"bits": 3}}}, "o_proj exactly: it has codes of 3 bits"),
-        ("gptq", {"quant_method": "auto-round"}, "AutoRound's own format.* --format auto_gptq"),
         ("gptq", {"checkpoint_format": "marlin"}, "'marlin', a layout"),
         ("gptq", {"is_marlin_format": True}, "prepacked marlin"),
         ("gptq", {"rotation": "hadamard"}, "a rotation"),

@@ -42,6 +42,7 @@ SOURCES = {
     "stored": lambda folder: store(save_tiny(folder, "qwen2_moe")),
     "reordered GPTQ": lambda _: foreign.ROOT / "gptq_act_order",
     "GPTQ experts": lambda _: foreign.ROOT / "gptq_moe",
+    "AutoRound experts": lambda _: foreign.ROOT / "autoround_moe",
 }
 
 

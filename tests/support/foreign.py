@@ -18,6 +18,14 @@ def prompt_of(name):
     return load_file(ROOT / name / "expected")["ids"]
 
 
+def decoded_by_tool(name):
+    """By module. Only AutoRound's fixtures keep these."""
+    expected = load_file(ROOT / name / "expected")
+    return {
+        key.removesuffix(".weight"): t for key, t in expected.items() if key.endswith(".weight")
+    }
+
+
 def divergence(name, logprobs):
     """Mean KL from the tool's own distributions, which `logprobs` follow from the first on."""
     truth = load_file(ROOT / name / "expected")["logprobs"][: len(logprobs)]

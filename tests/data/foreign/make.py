@@ -2,6 +2,8 @@
 
 Each tool needs an environment of its own:
 
+    autoround*          auto-round==0.16.1
+    autoround_0_4*      auto-round==0.4.7 transformers==4.51.3 numpy<2 pyarrow<21
     gptq*               gptqmodel==7.6.0
     awq*                autoawq==0.2.9 transformers==4.51.3
     packed*             llmcompressor==0.15.0
@@ -141,6 +143,51 @@ def olive(source, out, tokenizer, **settings):
     return rtn.run(HfModelHandler(source), out).load_model()
 
 
+def tuning(tokenizer, settings):
+    samples = {"dataset": list(CALIBRATION[:, None]), "nsamples": 16, "seqlen": 64, "iters": 4}
+    return {"tokenizer": tokenizer, "bits": 4, "group_size": 32} | samples | settings
+
+
+def autoround(source, out, tokenizer, format="auto_round", **settings):
+    from auto_round import AutoRound
+
+    model = AutoModelForCausalLM.from_pretrained(source)
+    whole = {"device_map": "cpu", "low_cpu_mem_usage": False}
+    rounder = AutoRound(model, **whole, **tuning(tokenizer, settings))
+    # Its loader has no CPU kernel for some packings, so this is the model as it was packed.
+    model, _ = rounder.quantize_and_save("saved", format=format)
+    next(Path("saved").rglob("config.json")).parent.rename(out)
+    model.decoded = {}
+    for name, layer in model.half().named_modules():
+        if hasattr(layer, "qweight"):
+            if hasattr(layer, "g_idx"):  # which its loader drops too
+                del layer.g_idx
+            columns = getattr(layer, "infeatures", None) or layer.in_features
+            model.decoded[name] = layer(torch.eye(columns).half()).T
+    return model
+
+
+def early_autoround(source, out, tokenizer, format, **settings):
+    from auto_round import AutoRound
+
+    model = AutoModelForCausalLM.from_pretrained(source)
+    # Its own schedule needs an older torch.
+    steady = torch.optim.lr_scheduler.ConstantLR(torch.optim.SGD([torch.zeros(1)]))
+    options = {"device": "cpu", "amp": False, "lr_scheduler": steady}
+    rounder = AutoRound(model, **options, **tuning(tokenizer, settings))
+    # Its kernels need a GPU or IPEX, so this is the model that it rounded and then packed.
+    model, layers = rounder.quantize()
+    rounder.save_quantized(out, format=format, inplace=False)
+    if "act_bits" in settings:  # packing rounds its scales, so only its answers are kept
+        for name, layer in list(model.named_modules()):
+            if hasattr(layer, "orig_layer"):
+                model.set_submodule(name, layer.orig_layer)
+        return model
+    rounded = (name for name, layer in layers.items() if layer["bits"] < 16)
+    model.decoded = {name: model.get_submodule(name).weight.data.half() for name in rounded}
+    return model
+
+
 def grouped(bits, size, **others):
     return {"num_bits": bits, "strategy": "group", "group_size": size, **others}
 
@@ -165,8 +212,50 @@ OVERRIDES = {
     "model.layers.0.self_attn.o_proj": {"bits": 8, "group_size": -1},
     "model.layers.1.mlp.down_proj": {"bits": 2, "group_size": 16, "symmetric": True},
 }
+LAYER_CONFIG = {
+    "model.layers.0.self_attn.o_proj": {"bits": 8, "group_size": -1},
+    "model.layers.0.mlp.down_proj": {"bits": 2, "group_size": 16},
+    "[kv]_proj": {"bits": 8},
+    "q_proj": {"sym": False},
+    "(gate|up)_proj": {"bits": 16},
+}
+W4A8 = {"data_type": "fp8_to_int_sym", "act_bits": 8, "act_data_type": "fp8", "act_dynamic": False}
+WIDER_DOWN = {"model.layers.0.mlp.down_proj": {"bits": 8}}
 # A name, to the family, whether its table is tied, and the tool.
 FIXTURES = {
+    "autoround": ("llama", True, autoround),
+    "autoround_mixed": (
+        "llama",
+        False,
+        partial(autoround, layer_config=LAYER_CONFIG, quant_lm_head=True),
+    ),
+    "autoround_awq": ("llama", True, partial(autoround, sym=False)),
+    "autoround_plain": (
+        "llama",
+        True,
+        partial(autoround, sym=False, bits=2, layer_config=WIDER_DOWN),
+    ),
+    "autoround_gptqmodel": (
+        "llama",
+        True,
+        partial(autoround, sym=False, format="auto_round:gptqmodel"),
+    ),
+    "autoround_moe": (
+        "qwen3_moe",
+        False,
+        partial(autoround, iters=0, layer_config={"self_attn": {"bits": 8}}),
+    ),
+    "autoround_mixtral": (
+        "mixtral",
+        False,
+        partial(autoround, layer_config={"experts": {"bits": 8}}),
+    ),
+    "autoround_0_4": (
+        "llama",
+        True,
+        partial(early_autoround, format="auto_round:exllamav2", sym=False, layer_config=WIDER_DOWN),
+    ),
+    "autoround_0_4_w4a8": ("llama", True, partial(early_autoround, format="auto_round", **W4A8)),
     "gptq": ("llama", True, partial(gptqmodel, sym=True, desc_act=False)),
     "gptq_act_order": (
         "llama",
@@ -214,7 +303,8 @@ def make(name):
     family, tied, tool = FIXTURES[name]
     with TemporaryDirectory() as scratch:
         os.chdir(scratch)  # the tools leave logs, and record the paths that they are given
-        tokenizer = save_float("float", family, tied, **RESIZED.get(name, {}))
+        depth = {"num_hidden_layers": 1} if name.startswith("autoround") else {}
+        tokenizer = save_float("float", family, tied, **depth, **RESIZED.get(name, {}))
         model = tool("float", "quantized", tokenizer)
         with torch.no_grad():
             logprobs = model.eval()(PROMPT).logits[0].float().log_softmax(-1)
@@ -222,8 +312,10 @@ def make(name):
         for file in ("config.json", "model.safetensors"):
             shutil.copyfile(Path("quantized", file), HERE / name / file)
         os.chdir(HERE)
+    decoded = getattr(model, "decoded", {})  # the tool's own weights, by module
+    weights = {f"{module}.weight": weight.contiguous() for module, weight in decoded.items()}
     # Not named .safetensors, which vLLM's own loader would take for weights.
-    save_file({"ids": PROMPT[0], "logprobs": logprobs}, HERE / name / "expected")
+    save_file({"ids": PROMPT[0], "logprobs": logprobs} | weights, HERE / name / "expected")
 
 
 if __name__ == "__main__":

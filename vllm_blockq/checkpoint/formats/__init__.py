@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import (
+    autoround,
     awq,
     blockq,
     compressed_tensors,
@@ -21,6 +22,8 @@ from vllm_blockq.checkpoint.manifest import METHOD
 SOURCE_FORMATS: dict[str, type[SourceFormat]] = {
     "gptq": gptq.Gptq,
     "awq": awq.Awq,
+    "auto-round": autoround.AutoRound,
+    "intel/auto-round": autoround.AutoRound,
     "compressed-tensors": compressed_tensors.CompressedTensors,
     "olive": olive.Olive,
     "fp8": plain_fp8.PlainFp8,
@@ -51,11 +54,6 @@ def open_checkpoint(model: Folder | str | Path) -> Checkpoint:
 def source_format(settings: Any) -> SourceFormat:
     """Parse another tool's `quantization_config`, and refuse what does not carry over."""
     method = method_of(settings)
-    if method.endswith("auto-round"):
-        raise ValueError(
-            "The checkpoint is in AutoRound's own format, which blockq does not read. Export it "
-            "from AutoRound with --format auto_gptq, auto_awq or llm_compressor."
-        )
     if method not in SOURCE_FORMATS:
         raise ValueError(
             f"The checkpoint is already quantized with {method or 'another method'}, and blockq "

@@ -1,7 +1,7 @@
-"""What GPTQ and AWQ share: one scheme, which GPTQModel's `dynamic` overrides for some modules."""
+"""What GPTQ, AWQ and AutoRound share: one scheme, which rules override for some modules."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -42,12 +42,7 @@ class Scheme:
 class DynamicFormat(IntegerFormat):
     def __init__(self, settings: Settings) -> None:
         self._default = self.scheme(settings)
-        dynamic = section(settings, "dynamic")
-        overrides = {key: section(dynamic, key) for key in dynamic if not key.startswith(_WITHOUT)}
-        self._rules = Rules(
-            (EXPRESSION + key.removeprefix(_WITH), self.scheme(_merged(settings, override)))
-            for key, override in overrides.items()
-        )
+        self.schemes = {key: self.scheme(each) for key, each in self.overrides(settings).items()}
 
     @abstractmethod
     def scheme(self, settings: Settings) -> Scheme: ...
@@ -56,15 +51,28 @@ class DynamicFormat(IntegerFormat):
     def fit(self, parts: Parts, scheme: Scheme) -> Grouping:
         """Refuse tensors that the scheme does not describe."""
 
+    def overrides(self, settings: Settings) -> dict[str, Settings]:
+        """Give the whole settings under each key of GPTQModel's `dynamic`."""
+        dynamic = section(settings, "dynamic")
+        keys = (key for key in dynamic if not key.startswith(_WITHOUT))
+        return {key: _merged(settings, section(dynamic, key)) for key in keys}
+
+    def rules(self, modules: Collection[str]) -> Iterable[tuple[str, Scheme]]:
+        """Spell the keys of `schemes` as `Rules` reads them, the strongest first."""
+        return ((EXPRESSION + key.removeprefix(_WITH), each) for key, each in self.schemes.items())
+
     def modules(self, folder: Folder) -> dict[str, Parts]:
-        self._rules.match(module_names(folder))
+        names = module_names(folder)
+        self._rules = Rules(self.rules(names))
+        self._rules.match(names)
+        self._strays = set(self._rules.strays)
         return super().modules(folder)
 
     def grouping(self, parts: Parts) -> Grouping:
         """Fit the first rule that matches. One for vLLM's names, such as qkv_proj, matches no
         stored module, so the tensors must show where it applies."""
         own = next(iter(self._rules.of(parts.owner)), self._default)
-        strays = set(self._rules.strays)
+        strays = self._strays
         try:
             grouping = self.fit(parts, own)
         except ValueError:
