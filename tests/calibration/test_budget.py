@@ -16,8 +16,8 @@ from vllm_blockq import evaluate
 from vllm_blockq.calibration import harm, steps
 from vllm_blockq.calibration.budget import Budget, least_harm
 from vllm_blockq.calibration.student import Student
-from vllm_blockq.checkpoint.contents import describe
 from vllm_blockq.checkpoint.formats import open_checkpoint
+from vllm_blockq.checkpoint.report import describe
 from vllm_blockq.convert.checkpoint_source import CheckpointSource
 from vllm_blockq.convert.forecast import Forecast
 from vllm_blockq.recipe import Recipe

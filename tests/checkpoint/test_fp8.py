@@ -24,8 +24,8 @@ from support.fp8 import (
 )
 from support.tiny_models import edit_config, read_tensors, save_tiny, store, write_tensors
 from support.vllm_twins import save_twin
-from vllm_blockq.checkpoint.contents import describe
 from vllm_blockq.checkpoint.formats import fp8, open_checkpoint
+from vllm_blockq.checkpoint.report import describe
 from vllm_blockq.convert.driver import quantize_checkpoint
 from vllm_blockq.recipe import Recipe
 

@@ -9,7 +9,7 @@ from support.folders import LAYER
 from support.tiny_models import edit_config, read_tensors, save_tiny, write_tensors
 from vllm_blockq.audit import require_finite
 from vllm_blockq.checkpoint.formats import open_checkpoint
-from vllm_blockq.checkpoint.writer import SHARD_BYTES
+from vllm_blockq.checkpoint.shard_writer import SHARD_BYTES
 from vllm_blockq.cli.main import main
 from vllm_blockq.recipe import Recipe
 

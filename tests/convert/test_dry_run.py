@@ -11,8 +11,8 @@ from support.tiny_models import read_tensors, save_tiny, store, write_tensors
 from vllm_blockq import quantize_model
 from vllm_blockq.checkpoint import folder as folders
 from vllm_blockq.checkpoint import unfetched
-from vllm_blockq.checkpoint.contents import describe
 from vllm_blockq.checkpoint.formats import open_checkpoint
+from vllm_blockq.checkpoint.report import describe
 from vllm_blockq.checkpoint.shards import ShardReader
 from vllm_blockq.cli.main import main
 from vllm_blockq.convert.checkpoint_source import CheckpointSource

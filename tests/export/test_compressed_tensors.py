@@ -18,7 +18,7 @@ from support.folders import VERSION_1
 from support.tiny_models import save_as, save_tiny, store
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import open_checkpoint
-from vllm_blockq.export.compressed import shards
+from vllm_blockq.export.compressed import target
 from vllm_blockq.export.widening import holds, widened
 
 FORMATS = [Format(*each) for each in product(WIDTHS, BLOCK_SIZES, (True, False))]
@@ -98,7 +98,7 @@ def test_experts_keep_their_codes_except_for_a_cpu(tmp_path, cpu):
 
 @pytest.mark.parametrize("model", ["version_1/dense", "version_1/moe", "version_2/moe"])
 def test_each_format_version_in_several_shards(tmp_path, monkeypatch, model):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(target, "SHARD_BYTES", 20_000)
     _, result = formats_after_export(shutil.copytree(VERSION_1.parent / model, tmp_path / "old"))
     modes = [file.stat().st_mode for file in result.folder.glob("model*")]
     assert len(modes) > 2

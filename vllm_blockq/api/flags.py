@@ -8,7 +8,7 @@ import torch
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
 
 from vllm_blockq.calibration.samples import LEAST_SAMPLES
-from vllm_blockq.checkpoint.writer import SHARD_BYTES
+from vllm_blockq.checkpoint.shard_writer import SHARD_BYTES
 from vllm_blockq.recipe import FLOAT_BITS, ActivationBits, Options, WithRecipe
 
 MEGABYTE = 1_000_000

@@ -2,20 +2,18 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
 
 from vllm_blockq.api.flags import MEGABYTE, SAMPLES, QuantizeFlags, choose_device, parse_flags
 from vllm_blockq.api.loaded import IN_MEMORY, as_folder, is_named
-from vllm_blockq.checkpoint.contents import Report
+from vllm_blockq.api.progress import progress_bar
 from vllm_blockq.checkpoint.formats import open_checkpoint
+from vllm_blockq.checkpoint.report import Report
 from vllm_blockq.checkpoint.unfetched import open_lazily
 from vllm_blockq.convert.calibrated import Calibrated
 from vllm_blockq.convert.checkpoint_source import CheckpointSource
@@ -69,7 +67,7 @@ def quantize_model(
 def _quantize(source: str, out_dir: str | Path, flags: QuantizeFlags, device: torch.device) -> Path:
     with (
         _calibrating(source, out_dir, flags, device) as calibrated,
-        _progress_bar(f"Quantizing on {device}") as advance,
+        progress_bar(f"Quantizing on {device}") as advance,
     ):
         return quantize_checkpoint(
             source,
@@ -130,26 +128,6 @@ def _calibration(model: str, flags: QuantizeFlags, device: torch.device) -> "Cal
     return Calibration(
         model, flags.recipe, settings, device, flags.revision, flags.trust_remote_code
     )
-
-
-@contextmanager
-def _progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
-    progress = Progress(
-        *Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True)
-    )
-    task = progress.add_task(description, total=None)
-
-    def advance(done: int, total: int) -> None:
-        progress.update(task, completed=done, total=total)
-        progress.start()  # not sooner, since a download has bars of its own
-
-    try:
-        yield advance
-    finally:
-        progress.live.transient = not progress.finished  # an error stands alone
-        progress.live.stop()
-    if not progress.console.is_terminal:
-        progress.console.line()  # in a log, rich leaves the bar's line open
 
 
 def _check_base(model: str, base: str | None) -> None:

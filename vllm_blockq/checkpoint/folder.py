@@ -235,3 +235,7 @@ def read_json(path: Path, most_bytes: int = _MOST_JSON_BYTES) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{path} does not hold a JSON object.")
     return value
+
+
+def write_json(file: Path, value: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -1,24 +1,20 @@
 """The weights and the config of a blockq checkpoint, written one shard at a time."""
 
-import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from blockq_kernels import QuantizedMatrix
 from vllm_blockq.checkpoint.checksums import CHECKSUMS, checksum, encode
-from vllm_blockq.checkpoint.folder import CONFIG, INDEX, WEIGHTS
+from vllm_blockq.checkpoint.folder import CONFIG, write_json
 from vllm_blockq.checkpoint.formats.blockq import PLACEHOLDER, to_tensors
 from vllm_blockq.checkpoint.manifest import Manifest, MatrixHeader
 from vllm_blockq.checkpoint.origin import Origin
+from vllm_blockq.checkpoint.shard_writer import SHARD_BYTES, ShardWriter
 
-SHARD_BYTES = 500_000_000
 # transformers would skip a quantization that it does not know. This names no file, so it stops.
 _NEEDS_BLOCKQ = {
     "transformers_weights": "this is a blockq checkpoint, so run `import vllm_blockq.hf` first"
@@ -30,12 +26,8 @@ class Writer:
 
     def __init__(self, path: Path, shard_bytes: int = SHARD_BYTES) -> None:
         self._path = path
-        self._shard_bytes = shard_bytes
+        self._shards = ShardWriter(path, shard_bytes)
         self.modules: dict[str, MatrixHeader] = {}
-        self._pending: dict[str, Tensor] = {}
-        self._pending_bytes = 0
-        self._total_bytes = 0
-        self._shards: list[list[str]] = []
         self._checksums: dict[str, str] = {}
         self._placeholders: set[str] = set()
 
@@ -48,7 +40,8 @@ class Writer:
         """Mark a tensor of the float model that is stored under other names."""
         if name not in self._placeholders:
             self._placeholders.add(name)
-            self._pending[name] = torch.empty(PLACEHOLDER.shape, dtype=PLACEHOLDER.dtype)
+            empty = torch.empty(PLACEHOLDER.shape, dtype=PLACEHOLDER.dtype)
+            self._shards.add({name: empty}, may_start_shard=False)
 
     def add_float(self, name: str, tensor: Tensor) -> None:
         self._add({name: tensor})
@@ -62,17 +55,8 @@ class Writer:
         cache_scales: Mapping[str, float] | None = None,
     ) -> None:
         """Write the last shard and the config, which lists all that is in the folder by now."""
-        self._pending[CHECKSUMS] = encode(self._checksums)
-        self._total_bytes += self._pending[CHECKSUMS].nbytes
-        self._flush()
-        count = len(self._shards)
-        files: dict[str, str] = {}
-        for number, tensors in enumerate(self._shards, start=1):
-            file = WEIGHTS if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-            self._part(number).rename(self._path / file)
-            files |= dict.fromkeys(tensors, file)
-        if count > 1:
-            self._dump(INDEX, {"metadata": {"total_size": self._total_bytes}, "weight_map": files})
+        self._shards.add({CHECKSUMS: encode(self._checksums)}, may_start_shard=False)
+        self._shards.finish()
         own = (p.relative_to(self._path).as_posix() for p in self._path.rglob("*") if p.is_file())
         manifest = Manifest(
             self.modules,
@@ -82,31 +66,10 @@ class Writer:
             origin=origin,
             cache_scales=cache_scales or {},
         )
-        self._dump(CONFIG, {**config, **_NEEDS_BLOCKQ, "quantization_config": manifest.to_config()})
-        for file in set(files.values()):  # safetensors lets only the owner read
-            shutil.copymode(self._path / CONFIG, self._path / file)
+        settings = {"quantization_config": manifest.to_config()}
+        write_json(self._path / CONFIG, {**config, **_NEEDS_BLOCKQ, **settings})
 
     def _add(self, tensors: Mapping[str, Tensor]) -> None:
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._pending and self._pending_bytes + size > self._shard_bytes:
-            self._flush()
-        for name, tensor in tensors.items():
-            self._pending[name] = tensor.cpu().contiguous()
-            self._checksums[name] = checksum(self._pending[name])
-        self._pending_bytes += size
-        self._total_bytes += size
-
-    def _flush(self) -> None:
-        self._shards.append(list(self._pending))
-        try:
-            save_file(self._pending, self._part(len(self._shards)), metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"The weights could not be written: {error}") from None
-        self._pending, self._pending_bytes = {}, 0
-
-    def _part(self, number: int) -> Path:
-        """Name a shard for now: its final name waits for the count of shards."""
-        return self._path / f"{number}.part"
-
-    def _dump(self, file: str, value: Mapping[str, Any]) -> None:
-        (self._path / file).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        self._checksums |= {name: checksum(tensor) for name, tensor in stored.items()}
+        self._shards.add(stored)

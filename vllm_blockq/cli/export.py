@@ -22,11 +22,11 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint's very weights in a format that runs without blockq."""
-    from vllm_blockq.api.quantizing import _progress_bar
+    from vllm_blockq.api.progress import progress_bar
     from vllm_blockq.export.driver import export_checkpoint
     from vllm_blockq.export.growth import in_units
 
-    with _progress_bar("Exporting") as advance:
+    with progress_bar("Exporting") as advance:
         result = export_checkpoint(
             path,
             out_dir,

@@ -18,10 +18,10 @@ def inspect(
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
 ) -> None:
     """Show each module's format and bytes. Every tensor of a blockq checkpoint is verified."""
-    from vllm_blockq.checkpoint.contents import describe
     from vllm_blockq.checkpoint.folder import Folder
     from vllm_blockq.checkpoint.formats import open_checkpoint
     from vllm_blockq.checkpoint.manifest import METHOD
+    from vllm_blockq.checkpoint.report import describe
 
     checkpoint = open_checkpoint(Folder(path, revision))
     if checkpoint.method is None:

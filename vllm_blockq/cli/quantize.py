@@ -67,8 +67,8 @@ def quantize(
     flags["overrides"] = _merged(overrides or [])
 
     from vllm_blockq.api.quantizing import quantize_model
-    from vllm_blockq.checkpoint.contents import describe
     from vllm_blockq.checkpoint.formats import open_checkpoint
+    from vllm_blockq.checkpoint.report import describe
     from vllm_blockq.cli.inspect import print_report, summary_of
 
     if isinstance(result := quantize_model(**flags), dict):

@@ -13,7 +13,8 @@ from blockq_kernels.quantizers.matrix import quantize_to
 from vllm_blockq.audit import require_finite
 from vllm_blockq.checkpoint.folder import CONFIG, INDEX, WEIGHTS, Folder, require_target
 from vllm_blockq.checkpoint.formats import open_checkpoint
-from vllm_blockq.checkpoint.writer import SHARD_BYTES, Writer
+from vllm_blockq.checkpoint.shard_writer import SHARD_BYTES
+from vllm_blockq.checkpoint.writer import Writer
 from vllm_blockq.convert.calibrated import Calibrated, Replacements
 from vllm_blockq.convert.checkpoint_source import CheckpointSource
 from vllm_blockq.convert.output.card import Card

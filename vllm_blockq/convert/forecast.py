@@ -8,9 +8,9 @@ import torch
 
 from blockq_kernels.format import Format
 from vllm_blockq.checkpoint import checksums
-from vllm_blockq.checkpoint.contents import Report, report_of
 from vllm_blockq.checkpoint.formats.blockq import headers_of
 from vllm_blockq.checkpoint.manifest import FORMAT_VERSION, METHOD, Manifest, MatrixHeader
+from vllm_blockq.checkpoint.report import Report, report_of
 from vllm_blockq.checkpoint.shards import Header
 from vllm_blockq.convert.checkpoint_source import CheckpointSource
 from vllm_blockq.plan import Plan

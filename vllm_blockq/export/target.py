@@ -1,10 +1,7 @@
 """What the export driver needs of a format."""
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from vllm_blockq.export.growth import Growth
 
@@ -20,7 +17,3 @@ class Target(ABC):
     @abstractmethod
     def write(self, folder: Path) -> int:
         """Add the weights and config.json to the companion files, and count the weights' bytes."""
-
-
-def write_json(file: Path, value: Mapping[str, Any]) -> None:
-    file.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

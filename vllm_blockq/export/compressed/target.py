@@ -10,13 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 from blockq_kernels import QuantizedMatrix, dequantize
 from blockq_kernels.format import middle_code, row_chunks
-from vllm_blockq.checkpoint.folder import CONFIG
+from vllm_blockq.checkpoint.folder import CONFIG, write_json
+from vllm_blockq.checkpoint.shard_writer import SHARD_BYTES, ShardWriter
 from vllm_blockq.export.compressed.config import quantization_config
 from vllm_blockq.export.compressed.plan import plan_export, runs_on_cpu
-from vllm_blockq.export.compressed.shards import write_shards
 from vllm_blockq.export.contents import Contents
 from vllm_blockq.export.growth import Growth
-from vllm_blockq.export.target import Target, write_json
+from vllm_blockq.export.target import Target
 from vllm_blockq.export.widening import widened
 
 
@@ -28,6 +28,8 @@ class CompressedTensors(Target):
         self._contents, self._plan = contents, plan_export(contents, cpu)
         self._formats = {name: c.format for name, c in self._plan.items() if c.format}
         self.growth, self.limits = Growth(), []
+        if contents.checkpoint.manifest.cache_scales:
+            self.limits.append("It lacks the checkpoint's scales for an FP8 KV cache.")
         if not self._formats:
             self.limits.append("No module is quantized, so this is a plain float checkpoint.")
         elif not all(runs_on_cpu(name, format) for name, format in self._formats.items()):
@@ -43,7 +45,11 @@ class CompressedTensors(Target):
         if self._formats:
             config["quantization_config"] = quantization_config(self._formats, self._contents)
         write_json(folder / CONFIG, config)
-        return write_shards(folder, self._modules())
+        shards = ShardWriter(folder, SHARD_BYTES)
+        for tensors in self._modules():
+            shards.add(tensors)
+        shards.finish()
+        return shards.total_bytes
 
     def _modules(self) -> Iterator[dict[str, Tensor]]:
         for name in self._contents.checkpoint.floats:

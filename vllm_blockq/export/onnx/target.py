@@ -11,7 +11,7 @@ import torch
 from onnxruntime_genai.models.builder import add_special_token_ids
 from transformers import AutoTokenizer
 
-from vllm_blockq.checkpoint.folder import CONFIG
+from vllm_blockq.checkpoint.folder import CONFIG, write_json
 from vllm_blockq.checkpoint.places import is_constant
 from vllm_blockq.convert.output.companions import has_tokenizer
 from vllm_blockq.export.contents import Contents
@@ -19,7 +19,7 @@ from vllm_blockq.export.growth import Growth
 from vllm_blockq.export.onnx.families import builder_config, family_of
 from vllm_blockq.export.onnx.graph import Rows, build_graph
 from vllm_blockq.export.onnx.weights import Weights, format_in_onnx
-from vllm_blockq.export.target import Target, write_json
+from vllm_blockq.export.target import Target
 
 GRAPH = "model.onnx"
 _DATA = f"{GRAPH}.data"
