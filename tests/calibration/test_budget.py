@@ -1,6 +1,7 @@
 """`--target-size`: the choice of formats, and the measure that it goes by."""
 
 import itertools
+import os
 import random
 import re
 
@@ -10,7 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from blockq_kernels import dequantize
 from blockq_kernels.format import Format
+from blockq_kernels.quantizers.feedback import Feedback
 from blockq_kernels.quantizers.matrix import quantize_to
+from support.matrices import randn
 from support.tiny_models import read_tensors, store, write_tensors
 from vllm_blockq import evaluate
 from vllm_blockq.calibration import harm, steps
@@ -108,6 +111,10 @@ def test_a_size_that_cannot_be_met_is_refused_at_once_with_the_least(source, cal
     [
         ({"target_size": "large"}, "target_size = 'large'"),
         ({"target_size": "18 GX"}, "target_size = '18 GX'"),
+        ({"target_size": "1,500MB"}, "write a size such as"),
+        ({"target_size": "4bit"}, "write a size such as"),
+        ({"target_size": "18GB or so"}, "write a size such as"),
+        ({"dry_run": True, "calibration_data": os.devnull}, "null"),
         ({"target_size": "1MB", "bits": 4}, "Leave out --bits"),
     ],
 )
@@ -146,6 +153,19 @@ def test_the_measure_foretells_what_rounding_one_matrix_loses(source, monkeypatc
                 assert harms[slot.name][format] == pytest.approx(float(lost), rel=0.15), slot.name
 
 
+@pytest.mark.parametrize("shared", [0, 1, 3])
+def test_the_measure_foretells_what_error_feedback_leaves(shared):
+    """The inputs have `shared` times as much in a few common directions as in their own."""
+    x = randn(4096, 256) + shared * randn(4096, 16, seed=1) @ randn(16, 256, seed=2) / 4
+    weight, format, hessian = randn(64, 256, seed=3), Format(4, 32, False), x.T @ x
+    fisher = harm._Fisher(weight[None])
+    fisher.add_gradient(hessian.diagonal().sqrt().expand(64, -1))
+    fisher.add_inputs(x, torch.ones(len(x), 1))
+    error = dequantize(Feedback(hessian).quantize(weight, format, torch.float32)) - weight
+    lost = float((error @ hessian * error).sum() / 2)
+    assert fisher.harms([format])[format] == pytest.approx(lost, rel=0.1)
+
+
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=slow)])
 def test_the_checkpoint_fits_and_has_the_formats_of_the_dry_run(
     source, calibrate, cache, tmp_path, family
@@ -156,7 +176,7 @@ def test_the_checkpoint_fits_and_has_the_formats_of_the_dry_run(
     assert not list(cache.iterdir())
     written = describe(open_checkpoint(out := calibrate(folder, target_size=size, **FEW)))
     assert 0.99 * size <= bytes_in(out) <= size
-    assert all(module in written["modules"] for module in foretold["modules"])
+    assert sorted(foretold["modules"], key=str) == sorted(written["modules"], key=str)
     assert written["origin"]["calibration"]["target_size"] == size
 
 

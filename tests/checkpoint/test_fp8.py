@@ -1,6 +1,7 @@
 """FP8 as a source, and integer weights whose activations were quantized. Each tool is the judge."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -27,6 +28,7 @@ from support.vllm_twins import save_twin
 from vllm_blockq.checkpoint.formats import fp8, open_checkpoint
 from vllm_blockq.checkpoint.report import describe
 from vllm_blockq.convert.driver import quantize_checkpoint
+from vllm_blockq.modules import STACKS
 from vllm_blockq.recipe import Recipe
 
 KEY, ATTENTION = "model.layers.0.self_attn.k_proj", "model.layers.0.self_attn"
@@ -85,6 +87,45 @@ def test_experts_in_each_arrangement(family, tmp_path):
         assert torch.allclose(checkpoint.tensor(name), weight, rtol=0.07, atol=1e-5)
     assert any("expert" in name or "input_linear" in name for name in checkpoint.folder.decoders)
     assert_converts_like_its_twin(coded, tmp_path)
+
+
+def test_experts_that_a_tool_took_apart_convert_like_their_stacks(tmp_path):
+    settings = {"num_local_experts": 4, "intermediate_size": 96, "intermediate_size_mlp": 96}
+    stacked = in_fp8(save_tiny(tmp_path / "float", "llama4_text", False, **settings))
+    apart, tensors = shutil.copytree(stacked, tmp_path / "apart"), read_tensors(stacked)
+    for name in [name for name in tensors if ".experts." in name]:
+        layer, _, leaf = name.rpartition(".")
+        stack = leaf.removesuffix("_scale_inv")
+        for number, expert in enumerate(tensors.pop(name).mT):
+            for projection, rows in zip(
+                STACKS[stack], expert.chunk(len(STACKS[stack])), strict=True
+            ):
+                key = f"{layer}.{number}.{projection}.weight{leaf.removeprefix(stack)}"
+                tensors[key] = rows.contiguous().clone()
+    write_tensors(apart, tensors)
+    found, expected = (open_checkpoint(store(folder)) for folder in (apart, stacked))
+    assert found.folder.headers == expected.folder.headers
+    for name in expected.modules:
+        assert torch.equal(dequantize(found.matrix(name)), dequantize(expected.matrix(name)))
+
+
+def test_a_stack_with_a_scale_for_each_gate_and_up_and_for_its_activations(tmp_path):
+    """As transformers holds experts without blocks."""
+    stack, scales = "model.layers.0.mlp.experts.gate_up_proj", torch.arange(1.0, 7).view(3, 2, 1)
+    tensors = {stack: torch.ones(3, 8, 4).to(torch.float8_e4m3fn), f"{stack}_scale_inv": scales}
+    write_tensors(tmp_path, tensors | {f"{stack}_activation_scale": torch.ones(3)})
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    checkpoint = open_checkpoint(tmp_path)
+    assert list(checkpoint.floats) == [stack]
+    assert checkpoint.tensor(stack).float().equal(scales.repeat_interleave(4, 1).expand(3, 8, 4))
+
+
+def test_mimos_presharded_attention_is_refused(tmp_path):
+    coded = in_fp8(save_tiny(tmp_path / "float", "phi3"))
+    open_checkpoint(coded)
+    edit_config(coded, lambda config: config.update(architectures=["MiMoV2ForCausalLM"]))
+    with pytest.raises(ValueError, match=r"qkv_proj.* order of MiMo-V2's"):
+        open_checkpoint(coded)
 
 
 @pytest.mark.parametrize("dtype", fp8.FP8_TYPES)

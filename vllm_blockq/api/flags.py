@@ -1,5 +1,6 @@
 """The flags of `blockq quantize` and `blockq eval`, under their names in Python."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -14,6 +15,14 @@ from vllm_blockq.recipe import FLOAT_BITS, ActivationBits, Options, WithRecipe
 MEGABYTE = 1_000_000
 SAMPLES = 512
 
+
+def _whole_size(size: object) -> object:
+    """pydantic reads only a text's start, and would take 1,500MB for one byte."""
+    if isinstance(size, str) and not re.fullmatch(r"\d+(\.\d+)? ?([kmgt]i?b)?", size, re.I):
+        raise ValueError("write a size such as 18GB, 1.5GiB or 700MB")
+    return size
+
+
 File = Annotated[Path, Field(strict=False)]
 Name = Annotated[
     str, BeforeValidator(lambda v: str(v) if isinstance(v, Path | torch.device) else v)
@@ -27,7 +36,7 @@ class QuantizeFlags(WithRecipe):
     calibration_data: File | None = None
     calibration_samples: Annotated[int, Field(ge=LEAST_SAMPLES, le=1 << 14)] | None = None
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
-    target_size: ByteSize | None = None
+    target_size: Annotated[ByteSize, BeforeValidator(_whole_size)] | None = None
     dry_run: bool = False
     revision: str | None = None
     device: Name | None = None

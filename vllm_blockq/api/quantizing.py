@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from vllm_blockq.api.flags import MEGABYTE, SAMPLES, QuantizeFlags, choose_device, parse_flags
 from vllm_blockq.api.loaded import IN_MEMORY, as_folder, is_named
 from vllm_blockq.api.progress import progress_bar
+from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.report import Report
 from vllm_blockq.checkpoint.unfetched import open_lazily
@@ -89,12 +91,14 @@ def _dry_run(model: str, flags: QuantizeFlags, device: torch.device) -> Report:
     if flags.base:
         raise ValueError("--dry-run reads the headers of safetensors, which an ONNX model lacks.")
     formats = None
-    if _calibrates(flags) and flags.target_size is not None:
-        calibration = _calibration(model, flags, device)
-        source, formats = calibration.source, calibration.choose_formats()
-    else:
+    if not _calibrates(flags):
         checkpoint = open_checkpoint(open_lazily(model, flags.revision))
         source = CheckpointSource(checkpoint, flags.trust_remote_code)
+    elif flags.target_size is None:
+        source = _calibration(model, flags, device, open_lazily).source  # for its checks
+    else:
+        calibration = _calibration(model, flags, device)
+        source, formats = calibration.source, calibration.choose_formats()
     options = recorded_options(source, flags.recipe, formats)
     return Forecast(source).report(formats or plan_conversion(source, flags.recipe), options)
 
@@ -120,13 +124,18 @@ def _calibrates(flags: QuantizeFlags) -> bool:
     return True
 
 
-def _calibration(model: str, flags: QuantizeFlags, device: torch.device) -> "Calibration":
+def _calibration(
+    model: str,
+    flags: QuantizeFlags,
+    device: torch.device,
+    open_folder: Callable[[str, str | None], Folder] = Folder,
+) -> "Calibration":
     from vllm_blockq.calibration.driver import Calibration, Settings
 
     samples, seed = flags.calibration_samples or SAMPLES, flags.seed or 0
     settings = Settings(flags.calibration_data, samples, seed, flags.target_size)
     return Calibration(
-        model, flags.recipe, settings, device, flags.revision, flags.trust_remote_code
+        model, flags.recipe, settings, device, flags.revision, flags.trust_remote_code, open_folder
     )
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from xxhash import xxh3_128
 
-from blockq_kernels.format import WIDTHS
 from vllm_blockq.calibration.budget import Budget
 from vllm_blockq.calibration.clock import say
 from vllm_blockq.calibration.fitting import float32_products
@@ -58,15 +57,16 @@ class Calibration:
 
     def __init__(
         self,
-        model: str | Path,
+        model: str,
         recipe: Recipe,
         settings: Settings,
         device: torch.device,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        open_folder: Callable[[str, str | None], Folder] = Folder,
     ) -> None:
         text = read_data(settings.data) if settings.data else None  # before a download
-        self._original = open_checkpoint(Folder(model, revision))
+        self._original = open_checkpoint(open_folder(model, revision))
         self.source = source = CheckpointSource(self._original, trust_remote_code)
         _require_float_language_model(source)
         formats = {name: each for name, each in plan_conversion(source, recipe).items() if each}
@@ -79,7 +79,9 @@ class Calibration:
         )
         self._schedule = Schedule(count // BATCH, tokens, settings.seed, text is None, has_experts)
         self._recipe, self._size, self._device = recipe, settings.size, device
-        dtype = _dtype_for(source, device, max(WIDTHS if self._budget else widths))
+        if settings.size:
+            widths = {8 * settings.size // source.model.num_parameters()}
+        dtype = _dtype_for(source, device, max(widths))
         self._load = partial(load_model, type(source.model), dtype=dtype)
         self._quantize = partial(
             quantize_checkpoint,

@@ -44,7 +44,9 @@ class _Fisher:
     def add_inputs(self, x: Tensor, output_gradient: Tensor) -> None:
         shares = torch.linalg.vector_norm(output_gradient, dim=-1, dtype=torch.float32).view(-1, 1)
         weighed = x.flatten(0, -2) * shares
-        self.moments = weighed.T @ weighed + (0 if self.moments is None else self.moments)
+        if self.moments is None:
+            self.moments = weighed.new_zeros(len(self.columns), len(self.columns))
+        self.moments.addmm_(weighed.T, weighed)
 
     def harms(self, formats: Collection[Format]) -> dict[Format, float]:
         """Round a sample of the rows, each drawn as often as it matters."""
@@ -52,27 +54,28 @@ class _Fisher:
         if not (total := float(rising[-1])) > 0:
             return {}
         drawn = torch.searchsorted(rising, (torch.arange(_ROWS) + 0.5) * (total / _ROWS))
-        sample, importance = self.weight[drawn].float(), self._importance()
+        sample, shares = self.weight[drawn].float(), self.columns / self.columns.sum()
+        left = self._left_by_feedback()
+        importance = shares * left.sqrt()  # as the fit weighs its search
         centred = sample - self.weight.mean(0, dtype=torch.float32)
 
         def harm(format: Format) -> float:
             rows = centred if format.rank else sample  # a correction holds the mean row
             plain = Format(format.bits, format.block_size, format.symmetric)
             error = dequantize(quantize_to(rows, plain, importance=importance)) - rows
-            return total / 2 * float(error.square().mean(0) @ importance)
+            return total / 2 * float(error.square().mean(0) @ (shares * left))
 
         return {format: harm(format) for format in formats}
 
-    def _importance(self) -> Tensor:
-        shares = self.columns / self.columns.sum()
+    def _left_by_feedback(self) -> Tensor:
+        """Give the share of each column's variance that those rounded after it cannot explain."""
         if self.moments is None:
-            return shares
-        damped = self.moments.double() / self.moments.diagonal().mean()
-        damped.diagonal().add_(_DAMPING)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
-        # A column's error costs all of its variance if it is rounded last, and if first only what
-        # the others leave unexplained. Take the geometric mean.
-        return shares * (damped.diagonal() * inverse.diagonal()).rsqrt().float()
+            return torch.ones_like(self.columns)
+        backward = self.moments.diagonal().argsort(stable=True)  # the largest inputs go first
+        damped = self.moments[backward[:, None], backward].double()
+        variances = damped.div_(damped.diagonal().mean()).diagonal().add_(_DAMPING)
+        left = torch.linalg.cholesky(damped).diagonal().square() / variances
+        return left.float()[backward.argsort()]
 
 
 class HarmMeter:

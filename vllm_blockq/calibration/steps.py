@@ -30,6 +30,7 @@ from vllm_blockq.plan import Plan
 # Shares of a GPU's memory: for a float model that writes, and for what distilling keeps there.
 _WRITER_SHARE, _RESIDENT_SHARE = 0.7, 0.4
 _WEIGHING_SHARE = 0.125  # for the inputs of all layers, which wait for their gradients
+_MEASURING_SHARE = 0.25  # likewise
 _SAVE_SECONDS = 120
 
 
@@ -88,7 +89,11 @@ class Steps:
         return samples
 
     def choose_formats(self, budget: Budget, ids: Sequence[Tensor]) -> Plan:
-        meter, measured = HarmMeter(self.student, budget.candidates), ids[: self._schedule.measured]
+        """Measure on as many batches as leave room on the device, for every layer's inputs."""
+        model = self._model
+        each = model.begin(model.floats(SHELL), ids[0]).hidden.nbytes * (len(model.layers) + 2)
+        count = min(self._schedule.measured, _MEASURING_SHARE * memory_of(model.device) / each)
+        meter, measured = HarmMeter(self.student, budget.candidates), ids[: max(int(count), 1)]
         (harms,) = self._in_rounds(Stage.MEASURING, 1, lambda _: meter.measure(measured))
         return budget.spend(harms)
 

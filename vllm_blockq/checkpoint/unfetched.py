@@ -26,7 +26,8 @@ class UnfetchedFolder(Folder):
 
     def _extent(self, tensor: str) -> Extent:
         extent = super()._extent(tensor)
-        self.fetch([extent.path.name])
+        if not extent.path.is_file():
+            self.fetch([extent.path.name])
         stamp, start = data_in(extent.path)
         return extent._replace(stamp=stamp, offset=start + extent.offset)
 

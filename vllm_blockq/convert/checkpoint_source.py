@@ -73,7 +73,8 @@ class CheckpointSource(Source):
         self.placeholders = {
             place.parameter
             for tensor, place in self.places.items()
-            if tensor not in checkpoint.floats and len(place.shape) == 3
+            if len(place.shape) == 3
+            and (tensor not in checkpoint.floats or self._is_taken_apart(tensor))
         }
         self._bytes_read, self._bytes = 0, sum(self._headers[t].nbytes for t in self._kept)
 
@@ -142,7 +143,10 @@ class CheckpointSource(Source):
 
     def _place(self, tensor: str) -> None:
         is_float = tensor in self.checkpoint.floats
-        if place := self._locator.place_of(tensor) if is_float else self._place_of_codes(tensor):
+        place = self._locator.place_of(tensor) if is_float else None
+        if place is None and (not is_float or self._is_taken_apart(tensor)):
+            place = self._place_of_codes(tensor)
+        if place:
             self._check_shape(tensor, place)
             self.places[tensor] = place
         elif is_constant(tensor) or self.checkpoint.is_filler(tensor):
@@ -153,6 +157,11 @@ class CheckpointSource(Source):
                 "has no place for it."
             )
         self._kept[tensor] = tensor
+
+    def _is_taken_apart(self, tensor: str) -> bool:
+        """Tell an expert in FP8 that a tool has saved alone, though its family stores stacks."""
+        is_fp8 = tensor in self.checkpoint.folder.decoders
+        return is_fp8 and bool(_expert(tensor)) and self._locator.place_of(tensor) is None
 
     def _place_of_codes(self, tensor: str) -> Place | None:
         """Place a quantized matrix, which is [N, K] however its layer holds it."""
@@ -165,6 +174,8 @@ class CheckpointSource(Source):
         found, expected = self._headers[tensor].shape, place.shape
         if expert := _stacked_on_loading(tensor, place):
             count, rows, columns = place.shape
+            if _lies_transposed(place.layer):
+                rows, columns = columns, rows
             expected = rows // len(STACKS[_leaf(place)]), columns
             if int(expert["number"]) >= count:
                 raise ValueError(
@@ -278,15 +289,18 @@ class CheckpointSource(Source):
         layer = place.layer
         if getattr(layer, "has_bias", False) or not getattr(layer, "is_concatenated", True):
             return Weight(name, Role.LINEAR, is_storable=False)
-        # The shapes of a gated pair tell which way it lies: [2I, H] and [H, I], or not.
-        is_transposed = getattr(layer, "is_transposed", False)
-        if hasattr(layer, "gate_up_proj"):
-            up, down = layer.get_parameter("gate_up_proj"), layer.get_parameter("down_proj")
-            is_transposed = up.shape[1] != 2 * down.shape[2]
-        is_transposed ^= self._headers[tensor].shape != place.shape
+        is_transposed = _lies_transposed(layer) ^ (self._headers[tensor].shape != place.shape)
         experts = name.rpartition(".")[0].removesuffix(".experts") + ".experts"
         role = Role.EXPERT_DOWN if is_down_projection(place.parameter) else Role.EXPERT_UP
         return Weight(name, role, experts, is_transposed, STACKS[_leaf(place)])
+
+
+def _lies_transposed(experts: nn.Module) -> bool:
+    """The shapes of a gated pair tell which way it lies: [2I, H] and [H, I], or not."""
+    if not hasattr(experts, "gate_up_proj"):
+        return bool(getattr(experts, "is_transposed", False))
+    up, down = experts.get_parameter("gate_up_proj"), experts.get_parameter("down_proj")
+    return up.shape[1] != 2 * down.shape[2]
 
 
 def _leaf(place: Place) -> str:

@@ -44,6 +44,7 @@ class BlockqConfig(QuantizationConfig):
         self.manifest: Manifest | None = None  # of a checkpoint that is already quantized
         self.source_format: SourceFormat | None = None  # of one that another tool quantized
         self.names = CheckpointNames({})
+        self.has_latent_cache = False  # of MLA, and with scales
         self.load: ModelLoad | None = None  # the latest, which the loader begins
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,6 +116,13 @@ class BlockqConfig(QuantizationConfig):
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.names.add_renaming(hf_to_vllm_mapper)
+
+    def get_cache_scale_mapper(self) -> Any:
+        from vllm_blockq.serve.cache_scales import mapper_for_latent_cache
+
+        if self.has_latent_cache:
+            return mapper_for_latent_cache()
+        return super().get_cache_scale_mapper()
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm_blockq.serve.cache_scales import method_for_attention

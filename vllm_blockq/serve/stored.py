@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config
 from vllm.logger import init_logger
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 from vllm_blockq.checkpoint.folder import CONFIG
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.formats.base import Checkpoint
-from vllm_blockq.checkpoint.formats.settings import method_of, settings_of
+from vllm_blockq.checkpoint.formats.settings import MODELOPT_FILE, method_of, settings_of
 from vllm_blockq.checkpoint.manifest import METHOD
 from vllm_blockq.checkpoint.shards import Damaged
-from vllm_blockq.serve.cache_scales import cache_scales_for
+from vllm_blockq.serve.cache_scales import cache_scales_for, require_cache_scales_loaded
 from vllm_blockq.serve.download import EngineFolder, stored_json
 from vllm_blockq.serve.sharding import ProxyTensor, RowSource
 
@@ -24,12 +25,13 @@ class StoredLoader(DefaultModelLoader):
     """Offers a model proxy tensors if its checkpoint is quantized, and is vLLM's own if not."""
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        if not is_stored(model_config):
+        if not (is_stored(model_config) or _is_quantized_but_built_in_float(model, model_config)):
             super().load_weights(model, model_config)
             return
         source = RowSource(open_served(model_config, self.load_config), model_config.dtype)
         _offer_all(source, model)
         _refuse_leftovers(source)
+        require_cache_scales_loaded(model)
         if source.dequantized:
             logger.warning(
                 "blockq: %d quantized modules, such as %s, are held in float, as the model does "
@@ -64,7 +66,16 @@ def is_stored(model: ModelConfig) -> bool:
         return True
     # vLLM keeps the old config through a reload, and may cut a draft's out of its target's.
     settings = settings_of(stored_json(model.model, model.revision, CONFIG) or {})
+    if settings is None and model.quantization == METHOD:
+        settings = stored_json(model.model, model.revision, MODELOPT_FILE)
     return settings is not None and METHOD in (model.quantization, method_of(settings))
+
+
+def _is_quantized_but_built_in_float(model: nn.Module, model_config: ModelConfig) -> bool:
+    """Tell a draft that has a quantization of its own, and that vLLM builds with its target's."""
+    configs = (layer.quant_config for layer in model.modules() if isinstance(layer, LinearBase))
+    names = {config.get_name() for config in configs if config is not None}
+    return model_config.quantization not in (None, METHOD) and names == {METHOD}
 
 
 def open_served(model: ModelConfig, load: LoadConfig) -> Checkpoint:

@@ -6,8 +6,8 @@ import re
 from vllm_blockq.checkpoint.folder import Folder
 
 _OF_ACTIVATIONS = re.compile(
-    r"\.(([qkv]|kv|prob|prob_output|output)_(scale|zero_point)|activation_scale)$"
-    r"|[._]input_(scale|zero_point|global_scale|scale_ub)$"
+    r"\.([qkv]|kv|prob|prob_output|output)_(scale|zero_point)$"
+    r"|[._](input_(scale|zero_point|global_scale|scale_ub)|activation_scale)$"
     r"|\.(act_scales|w_bf16_to_fp8_scale)$"  # AutoRound's, whose `scales` include the second
 )
 # The tools hang them on the attention, or on one of its projections.

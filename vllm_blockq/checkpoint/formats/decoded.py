@@ -36,6 +36,7 @@ class DecodedCheckpoint(Checkpoint):
             require_whole_cache_scales(scales.of_cache)
         weights = folder.without(scales.tensors)
         self.as_saved = weights.decoding(fp8_weights(weights, source.fp8_tiles))  # the tool's names
+        _refuse_presharded(self.as_saved)
         self.float_name = partial(_float_name, folder.config.get("model_type"))
         super().__init__(self.as_saved.renamed(self.float_name), method, source.tie(folder.headers))
         self.manifest = Manifest({}, None, options={}, cache_scales=scales.of_cache)
@@ -73,6 +74,15 @@ class Fp8Format(SourceFormat):
             )
         checkpoint.complete({}, {})
         return checkpoint
+
+
+def _refuse_presharded(folder: Folder) -> None:
+    """In FP8 alone, MiMo-V2 keeps each rank's query, key and value together, and scales them so."""
+    family = f"{folder.config.get('model_type')} {folder.config.get('architectures')}"
+    for tensor in folder.decoders if re.search("mimo_v2|MiMoV2", family) else ():
+        if tensor.endswith(".qkv_proj.weight"):
+            with carrying_over(tensor):
+                raise ValueError("its rows lie in the order of MiMo-V2's own tensor parallelism")
 
 
 def _float_name(model_type: object, name: str) -> str:

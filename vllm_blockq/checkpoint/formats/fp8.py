@@ -124,6 +124,8 @@ def _fitting_tile(folder: Folder, tensor: str, scales: str, tiles: Collection[Ti
         raise ValueError(f"it has the shape {list(shape)}, and FP8 is for matrices")
     if not tiles:
         raise ValueError("it is in FP8, and its settings do not say so")
+    if TENSOR in tiles and tensor.endswith(".gate_up_proj") and len(shape) == 3:
+        tiles = [*tiles, Tile(ceil_div(shape[1], 2), None)]  # the gate is a tensor, and up another
     fitting = {tile.within(*shape[-2:]): tile for tile in tiles if stored in _shapes(tile, shape)}
     if len(fitting) != 1:
         raise ValueError(

@@ -16,7 +16,7 @@ LAYOUT_KEYS = ("checkpoint_format", "format")
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
 # AutoGPTQ and AutoAWQ keep their settings beside config.json, at first instead of in it.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_MODELOPT_FILE = "hf_quant_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 # What decides how the tensors are read. The layout is for the format to judge.
 _DECISIVE = (
     *("bits", "w_bit", "group_size", "q_group_size", "sym", "zero_point", "version"),
@@ -41,7 +41,7 @@ def settings_in(folder: Folder) -> Any:
 def _of_early_modelopt(folder: Folder) -> Settings | None:
     if not any(tensor.endswith("weight_scale") for tensor in folder.headers):
         return None
-    path = folder.fetch([_MODELOPT_FILE]) / _MODELOPT_FILE
+    path = folder.fetch([MODELOPT_FILE]) / MODELOPT_FILE
     return {"quant_method": "modelopt", **read_json(path)} if path.is_file() else None
 
 

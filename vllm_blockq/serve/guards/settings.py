@@ -23,6 +23,7 @@ _ANY_VERSION = "BLOCKQ_ALLOW_UNTESTED_VLLM"
 
 STORED_LOAD_FORMATS = ("auto", "hf", "safetensors")
 _OWN_FORMATS = (*STORED_LOAD_FORMATS, "dummy")
+_OF_MISTRALS_FORMAT = {"PixtralForConditionalGeneration", "MistralLarge3ForCausalLM"}
 _RELOAD_MODE = "VLLM_RELOAD_MODE"
 # The others write a trainer's floats straight into the layers' memory.
 _TRANSFERS_THROUGH_LOADERS = ("nccl", "ipc")
@@ -42,6 +43,11 @@ def require_supported_settings(engine: VllmConfig, is_stored: bool) -> None:
     _refuse_offload(engine.offload_config)
     _require_supported_load_format(engine.load_config.load_format, is_stored)
     _require_supported_draft_format(engine.speculative_config)
+    if is_stored and set(engine.model_config.architectures) & _OF_MISTRALS_FORMAT:
+        raise ValueError(
+            "blockq reads a quantized checkpoint in Hugging Face's format, and vLLM has built this "
+            "model from Mistral's params.json. Pass --config-format hf."
+        )
     if getattr(engine, "model_share_config", None):
         raise ValueError(
             "blockq cannot share its packed weights with other engines. Leave out "
