@@ -62,7 +62,7 @@ def test_the_knapsack_finds_what_trying_all_does(seed):
     assert [g[n] for g, n in zip(groups, least_harm(groups, spare), strict=True)] == list(best)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen2_moe", marks=slow)])
 def test_a_plan_is_within_a_percent_of_any_size_and_never_over(source, family):
     folder = source(family, num_hidden_layers=4)
     default = bytes_in(store(folder))

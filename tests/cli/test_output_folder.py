@@ -76,7 +76,9 @@ def test_an_interrupt_leaves_things_as_they_were(refusal, arguments, monkeypatch
         number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
     )
     request.addfinalizer(lambda: signal.signal(number, previous))  # a job may ignore it
-    monkeypatch.setattr(Writer, "_dump", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr(
+        "vllm_blockq.checkpoint.writer.write_json", lambda *_: signal.raise_signal(number)
+    )
     assert refusal(*arguments, status=130) == "blockq: Interrupted."
 
 

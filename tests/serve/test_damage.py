@@ -7,10 +7,10 @@ import pytest
 from vllm.model_executor.model_loader import get_model, get_model_loader
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
-from serve.test_reload import assert_same_weights
 from support.damage import flip_a_bit
 from support.tiny_models import save_tiny, store
 from support.training import save_two
+from support.vllm_twins import assert_same_bytes
 from vllm_blockq.checkpoint.shards import Damaged
 
 LAYER = "model.layers.1"
@@ -48,7 +48,7 @@ def test_reload_changes_nothing(as_worker, load, tmp_path, tensor):
         model = get_model(vllm_config=config)
         with is_damaged(tensor):
             reload_weights(config, model, None, str(flip_a_bit(new, tensor)), True)
-    assert_same_weights(model, load(old))
+    assert_same_bytes(model, load(old))
 
 
 def test_part_of_a_model_whose_config_has_lost_the_quantization(as_worker, stored, tmp_path):
