@@ -98,7 +98,9 @@ def assert_quantizes_its_shard(model, floats):
 
 
 @slow
-@pytest.mark.parametrize("name", ["gptq_act_order", "gptq_2_bits", "awq", "packed_act_order"])
+@pytest.mark.parametrize(
+    "name", ["gptq_act_order", "gptq_2_bits", "awq", "packed_act_order", "autoround_moe"]
+)
 def test_foreign_checkpoints(load_as_twins, name):
     load_as_twins(foreign.ROOT / name, foreign.FLOAT_TABLE, "float16", **TENSOR)
 
