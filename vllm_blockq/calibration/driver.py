@@ -66,8 +66,8 @@ class Calibration:
         open_folder: Callable[[str, str | None], Folder] = Folder,
     ) -> None:
         text = read_data(settings.data) if settings.data else None  # before a download
-        self._original = open_checkpoint(open_folder(model, revision))
-        self.source = source = CheckpointSource(self._original, trust_remote_code)
+        checkpoint = open_checkpoint(open_folder(model, revision))
+        self.source = source = CheckpointSource(checkpoint, trust_remote_code)
         _require_float_language_model(source)
         formats = {name: each for name, each in plan_conversion(source, recipe).items() if each}
         if not (widths := {format.bits for format in formats.values()}):
@@ -95,12 +95,7 @@ class Calibration:
     def choose_formats(self) -> Plan | None:
         """Give the formats that `running` would choose for the size, and stop there."""
         schedule = replace(self._schedule, stages=CHOOSING)
-        with (
-            self._journal_for(schedule) as journal,
-            _reproducibly(),
-            without_warnings(),
-            without_bars(),
-        ):
+        with self._journal_for(schedule) as journal, _working():
             return self._begin(schedule, journal)[-1]
 
     @contextmanager
@@ -108,7 +103,7 @@ class Calibration:
         """Calibrate. Store the result within this, after which its journal is deleted."""
         schedule = replace(self._schedule, stages=tuple(Stage) if self._budget else CALIBRATING)
         with self._journal_for(schedule) as journal:
-            with _reproducibly(), without_warnings(), without_bars():
+            with _working():
                 steps, batches, plain, formats = self._begin(schedule, journal)
                 if formats:
                     del plain
@@ -124,7 +119,7 @@ class Calibration:
             content = repr(vars(samples))
         else:
             content = hashlib.sha256(samples.numpy().tobytes()).hexdigest()
-        folder, given = self._original.folder, sorted(self._recipe.model_fields_set)
+        folder, given = self.source.checkpoint.folder, sorted(self._recipe.model_fields_set)
         inputs = _digests_of(folder), folder.config, self._recipe, content, schedule
         budget = self._size and (self._size, given)
         return journal_of(
@@ -135,12 +130,13 @@ class Calibration:
         self, schedule: Schedule, journal: Journal
     ) -> tuple[Steps, Sequence[torch.Tensor], Values, Plan | None]:
         """Give the batches, the values under the recipe, and the formats that a budget chooses."""
-        steps = Steps(Student(self._load(self._original), self._device), schedule, journal)
+        original = self.source.checkpoint
+        steps = Steps(Student(self._load(original), self._device), schedule, journal)
         plain = steps.quantize(self._quantize)
         values = steps.student.take(plain)
         if isinstance(samples := self._samples, Author):
-            samples = steps.write(samples, self._load, self._original, plain)
-            require_variety(samples, f"What {self._original.folder.name} wrote")
+            samples = steps.write(samples, self._load, original, plain)
+            require_variety(samples, f"What {original.folder.name} wrote")
         batches = samples.split(BATCH)[: schedule.batches]
         formats = steps.choose_formats(self._budget, batches) if self._budget else None
         return steps, batches, values, formats
@@ -151,10 +147,8 @@ def _samples_for(
 ) -> tuple[torch.Tensor | Author, int, int]:
     """Give the samples or their author, how many they are, and the tokens of each."""
     folder, config = source.checkpoint.folder, source.model.config.get_text_config()
-    tokenizer, tokens = (
-        load_tokenizer(folder, trust_remote_code),
-        within_context(WINDOW_TOKENS, config),
-    )
+    tokenizer = load_tokenizer(folder, trust_remote_code)
+    tokens = within_context(WINDOW_TOKENS, config)
     # transformers makes one up for a folder that has none.
     if len(tokenizer) - len(tokenizer.get_added_vocab()) < LEAST_VARIETY:
         raise ValueError(
@@ -228,6 +222,12 @@ def _dtype_for(source: CheckpointSource, device: torch.device, bits: int) -> tor
         return torch.bfloat16 if suits else torch.float32
     is_fast = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if stored == torch.bfloat16 and is_fast else torch.float32
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    with _reproducibly(), without_warnings(), without_bars():
+        yield
 
 
 @contextmanager

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
+import torch
+
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.settings import settings_in
 from vllm_blockq.checkpoint.manifest import Manifest
@@ -28,7 +30,7 @@ def report_of(
             "name": name,
             "shape": [module.rows, module.columns],
             **module.entry().model_dump(exclude={"rows", "columns"}),
-            "dtype": _spelled(next(h.dtype for h in modules[name] if h.dtype.is_floating_point)),
+            "dtype": _spelled(scales_dtype(modules[name])),
             **_size(module.rows * module.columns, sum(header.nbytes for header in modules[name])),
         }
         for name, module in manifest.modules.items()
@@ -55,6 +57,11 @@ def report_of(
         "modules": quantized,
         "floats": others,
     }
+
+
+def scales_dtype(module: Sequence[Header]) -> torch.dtype:
+    """Tell it from the tensors that store a module, whose first floats are the scales."""
+    return next(header.dtype for header in module if header.dtype.is_floating_point)
 
 
 def _size(weights: int, size: int) -> Report:

@@ -75,9 +75,8 @@ def data_in(path: Path) -> tuple[tuple[int, int], int]:
 
 
 def extents_in(path: Path) -> dict[str, Extent]:
-    stamp, offset = data_in(
-        path
-    )  # first, as safetensors calls any file that it cannot open missing
+    # This goes first, as safetensors calls any file that it cannot open missing.
+    stamp, offset = data_in(path)
     try:
         opened = safe_open(path, "pt", backend="pread")
     except SafetensorError as error:

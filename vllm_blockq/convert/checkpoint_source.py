@@ -16,6 +16,7 @@ from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.settings import float_config
 from vllm_blockq.checkpoint.manifest import METHOD, MatrixHeader
 from vllm_blockq.checkpoint.places import Place, Places, is_constant
+from vllm_blockq.checkpoint.report import scales_dtype
 from vllm_blockq.checkpoint.shards import Header
 from vllm_blockq.convert.architecture import build_model, tables_of, task_head_of
 from vllm_blockq.convert.importance import importance_of
@@ -97,14 +98,8 @@ class CheckpointSource(Source):
             elif self._is_expanded(tensor):
                 yield name, self._headers[tensor]._replace(dtype=torch.float32)
             else:
-                types = (header.dtype for header in self.checkpoint.headers(module))
-                yield (
-                    name,
-                    (
-                        self.checkpoint.modules[module],
-                        next(t for t in types if t.is_floating_point),
-                    ),
-                )
+                dtype = scales_dtype(self.checkpoint.headers(module))
+                yield name, (self.checkpoint.modules[module], dtype)
 
     def companions(self) -> Companions:
         return Companions.of(self.checkpoint)

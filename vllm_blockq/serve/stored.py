@@ -73,9 +73,10 @@ def is_stored(model: ModelConfig) -> bool:
 
 def _is_quantized_but_built_in_float(model: nn.Module, model_config: ModelConfig) -> bool:
     """Tell a draft that has a quantization of its own, and that vLLM builds with its target's."""
+    if model_config.quantization in (None, METHOD):
+        return False
     configs = (layer.quant_config for layer in model.modules() if isinstance(layer, LinearBase))
-    names = {config.get_name() for config in configs if config is not None}
-    return model_config.quantization not in (None, METHOD) and names == {METHOD}
+    return {config.get_name() for config in configs if config is not None} == {METHOD}
 
 
 def open_served(model: ModelConfig, load: LoadConfig) -> Checkpoint:

@@ -4,14 +4,13 @@ They are listed in a file of their own. A key of config.json would follow the mo
 folder that transformers saves it to.
 """
 
-import json
 import os
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from xxhash import xxh3_64_hexdigest
 
-from vllm_blockq.checkpoint.folder import CONFIG, read_json
+from vllm_blockq.checkpoint.folder import CONFIG, read_json, write_json
 from vllm_blockq.convert.output.ownership import is_plain_entry, other_model_in, require_clear_way
 from vllm_blockq.convert.output.publishing import files_in
 
@@ -21,7 +20,7 @@ RECORD = "blockq_export.json"
 def record_export(folder: Path) -> None:
     """List a finished export's files, with a checksum that tells if another model came after."""
     record = {"config_checksum": _config_checksum(folder), "files": files_in(folder)}
-    (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / RECORD, record)
 
 
 def exported_files(out: Path, new: Path | None = None, incoming: Collection[str] = ()) -> set[str]:
