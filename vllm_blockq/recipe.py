@@ -106,3 +106,4 @@ class ServingOptions(WithRecipe):
     """A recipe, and what a server chooses beside it, which no checkpoint stores."""
 
     activation_bits: ActivationBits = FLOAT_BITS
+    fusion: bool = True

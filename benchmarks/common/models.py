@@ -24,6 +24,14 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
     | {"moe_intermediate_size": 768, "norm_topk_prob": True},
 }
+_ROTARY = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "qwen3.5-9b": _LLAMA
+    | {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "vocab_size": 248320}
+    | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "head_dim": 256}
+    | {"num_attention_heads": 16, "num_key_value_heads": 4}
+    | {"rope_parameters": _ROTARY | {"mrope_section": [11, 11, 10], "mrope_interleaved": True}},
+}
 
 # vLLM's 4-bit weights with FP8 activations, which its CUTLASS kernel takes only in blocks of 128.
 _CODES = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 128}

@@ -17,6 +17,8 @@ from blockq_kernels.layout import (
     correction_of,
     read_rows,
 )
+from blockq_kernels.rope import Angles, Rope
+from blockq_kernels.router import Router
 
 
 def dequantize(matrix: QuantizedMatrix) -> Tensor:
@@ -116,10 +118,54 @@ def moe(
     return y.to(x.dtype)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, epsilon: float, zero_centered: bool = False
+) -> tuple[Tensor, Tensor]:
     """The RMS norm of `x + residual`, and that sum. Each is rounded once."""
-    total = (x.float() + residual).contiguous()
-    return F.rms_norm(total, weight.shape, weight.float(), epsilon).to(x.dtype), total.to(x.dtype)
+    total, gains = (x.float() + residual).contiguous(), weight.float() + zero_centered
+    return F.rms_norm(total, weight.shape, gains, epsilon).to(x.dtype), total.to(x.dtype)
+
+
+def rope(
+    heads: Rope, qkv: Tensor, angles: Angles, norm_weights: tuple[Tensor, Tensor] | None = None
+) -> list[Tensor]:
+    """The queries, keys and values as [token, head, column], each rounded once."""
+    *turned, values = qkv.view(-1, sum(heads.heads), heads.head_size).split(heads.heads, 1)
+    rows = slice(None) if angles.positions is None else angles.positions
+    cosines, sines = (table[rows].float()[:, None] for table in angles[:2])
+    pairs, axis = ((-1, 2), -1) if heads.interleaved else ((2, -1), -2)
+    if not heads.angle_per_column:
+        cosines, sines = (torch.stack([each, each], axis).flatten(-2) for each in (cosines, sines))
+    for index, each in enumerate(turned):
+        x = each.float()
+        if norm_weights:
+            x = F.rms_norm(x, x.shape[-1:], norm_weights[index].float(), heads.epsilon)
+        first, second = x[..., : heads.rotated].unflatten(-1, pairs).unbind(axis)
+        partners = torch.stack([-second, first], axis).flatten(-2)
+        rotated = x[..., : heads.rotated] * cosines + partners * sines
+        turned[index] = torch.cat([rotated, x[..., heads.rotated :]], -1).to(qkv.dtype)
+    return [*turned, values]
+
+
+def route(
+    router: Router, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each token's weights and experts, best first."""
+
+    def best(values: Tensor, count: int) -> Tensor:
+        return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+    logits = x.float() @ weight.float().T
+    logits = logits.to(x.dtype).float() if router.rounds_logits else logits
+    scores = logits.softmax(-1) if router.softmax else logits.sigmoid()
+    groups = (scores if bias is None else scores + bias).unflatten(-1, (router.groups, -1))
+    merits = groups.topk(1 if bias is None else 2).values.sum(-1)
+    outside = torch.full_like(merits, -torch.inf).scatter(1, best(merits, router.top_groups), 0)
+    ids = best((groups + outside[..., None]).flatten(1), router.top_k)
+    weights = scores.gather(1, ids)
+    if router.renormalizes:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights * router.scale, ids.int()
 
 
 def apply_epilogue(epilogue: Epilogue, gate: Tensor, up: Tensor | None = None) -> Tensor:

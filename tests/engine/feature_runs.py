@@ -1,4 +1,4 @@
-"""The engines of test_features.py, in a process of their own: feature_runs.py FOLDER RUN.
+"""Engines for the feature and fusion tests, in their own process: feature_runs.py FOLDER RUN.
 
 Each result is written as soon as it is known, so that a late failure does not hide the others.
 """
@@ -139,6 +139,14 @@ def drafts(job):
         speculation = {"method": "draft_model", "num_speculative_tokens": 3} | draft
         with engine(job, "model", speculative_config=speculation) as llm:
             yield kind, {"replies": continued(llm, job["prompts"])} | draft_counts(llm)
+
+
+def fusions(job):
+    for fusion in (True, False):
+        settings = {"hf_overrides": {"blockq": {"fusion": fusion}}} | job["settings"]
+        with engine(job, job["model"], **settings) as llm:
+            yield f"first {fusion}", continued(llm, job["requests"])
+            yield f"again {fusion}", continued(llm, job["requests"], prompt_logprobs=None)
 
 
 def pooling(job):

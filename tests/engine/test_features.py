@@ -103,7 +103,7 @@ def test_all_of_them_and_sleep_in_cuda_graphs(run):
     assert_right(run.folder / "model", run["woken"])
     test_weight_reload(run)
     assert run.log.count("Sleep mode freed") == 2
-    assert "blockq: gated activations run inside" not in run.log
+    assert re.search("gated activations \\(2, under LoRA|nothing is fused", run.log)
 
 
 def test_reload_of_a_stored_checkpoint(tmp_path):

@@ -5,6 +5,25 @@ import torch
 
 from blockq_kernels.ops import add_norm, embedding, launch, linear, moe, persistent
 from blockq_kernels.runtime import device, jit
+from emulator import emulated, needs_compiler
+from support.matrices import CARDS
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("emulated", marks=needs_compiler),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def hopper(request):
+    """The device for a test of kernels that only SM90 runs."""
+    if request.param == "emulated":
+        with emulated(CARDS["sm_90a"]):
+            yield "cpu"
+    elif torch.cuda.get_device_capability(0) == (9, 0):
+        yield "cuda"
+    else:
+        pytest.skip("needs an SM90 GPU")
 
 
 @pytest.fixture

@@ -24,13 +24,19 @@ from blockq_kernels.ops.add_norm import add_norm_variant
 from blockq_kernels.ops.embedding import embedding_variant
 from blockq_kernels.ops.launch import gemm_variant, reorder_variant
 from blockq_kernels.ops.linear import linear_variants
+from blockq_kernels.ops.linear_norm_linear import sharing_variants
 from blockq_kernels.ops.moe import moe_variants
+from blockq_kernels.ops.rope import rope_variant
+from blockq_kernels.ops.router import router_variant
+from blockq_kernels.rope import Rope
+from blockq_kernels.router import Router
 from blockq_kernels.runtime import jit
 from blockq_kernels.runtime.device import Gpu, require_supported
 from support.matrices import CARDS, FORMATS
 
 SHAPES = [(4096, 4096), (101, 1001), (49152, 576), (1, 1)]
 SMALL = embedding_variant(Layout(16, 64, Format(4, 32, True), torch.bfloat16))
+FOR_HOPPER = {"persistent_gemm", "linear_add", "normed_linear", "rope", "router"}
 ELF = b"\x7fELF"
 
 
@@ -64,6 +70,13 @@ def every_variant(target, formats, experts):
         linear_variants(plain, gpu, dtype, GATED_SILU)[0],
         add_norm_variant(576, dtype, 1e-5),
     ]
+    if gpu.has_wgmma:
+        wide = replace(plain, columns=4096, scale_dtype=torch.bfloat16)
+        variants += [
+            *sharing_variants(wide, wide, GATED_SILU, 1e-5, gpu),
+            rope_variant(Rope(4, 2, 96, 48, False, epsilon=1e-6), dtype, True, True),
+            router_variant(Router(256, 7168, 8, False, True, True, 8, 4), dtype),
+        ]
     return [*variants, *experts_variants(experts, target).values(), *int8_variants(target, experts)]
 
 
@@ -83,7 +96,7 @@ def int8_variants(target, layout):
 def assert_every_kernel_compiles_and_fits(variants, target):
     assert max(variant.shared_bytes for variant in variants) <= CARDS[target].shared_bytes
     kernels = {name.removesuffix(".cu") for name in jit._sources() if name.endswith(".cu")}
-    absent = set() if CARDS[target].has_wgmma else {"persistent_gemm"}
+    absent = set() if CARDS[target].has_wgmma else FOR_HOPPER
     assert {variant.name for variant in variants} == kernels - absent
     with ThreadPoolExecutor() as pool:
         assert all(

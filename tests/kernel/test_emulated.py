@@ -12,7 +12,14 @@ from blockq_kernels.ops.add_norm import add_norm
 from blockq_kernels.ops.moe import moe
 from blockq_kernels.runtime import jit
 from emulator import KernelFault, emulated, needs_compiler
-from support.matrices import CARDS, HALF_TYPES, assert_is_product, randn, random_matrix
+from support.matrices import (
+    CARDS,
+    HALF_TYPES,
+    assert_is_product,
+    assert_rounded_once,
+    randn,
+    random_matrix,
+)
 from support.mixtures import random_experts, random_routes
 
 pytestmark = needs_compiler
@@ -26,13 +33,6 @@ def check_linear(matrix, tokens):
     dtype = matrix.scales.dtype
     x, bias = randn(tokens, matrix.columns, dtype=dtype), randn(matrix.rows, dtype=dtype)
     assert_is_product(linear(x, pack(matrix), bias), x, matrix, bias)
-
-
-def assert_rounded_once(got, exact, slack):
-    """`slack` is what float32 arithmetic may add."""
-    limits = torch.finfo(got.dtype)
-    half_a_place = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal)
-    assert ((got - exact).abs() <= half_a_place + slack).all()
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,26 @@
-"""The kernels that the plugin's graph pass puts in, against float64."""
+"""The gated GEMMs and the norms that the plugin's fusions put in, against float64."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from blockq_kernels import dequantize, linear, pack
-from blockq_kernels.epilogue import GATED_SILU, Epilogue
+from blockq_kernels import dequantize, linear, pack, reference
+from blockq_kernels.epilogue import GATED_SILU, IDENTITY, Epilogue
 from blockq_kernels.ops.add_norm import add_norm
-from support.matrices import DEVICES, HALF_TYPES, MANY_TOKENS, TOKENS, randn, random_matrix
+from blockq_kernels.ops.linear_norm_linear import linear_norm_linear
+from support.matrices import (
+    DEVICES,
+    HALF_TYPES,
+    MANY_TOKENS,
+    TOKENS,
+    assert_rounded_once,
+    randn,
+    random_matrix,
+)
 
 
 def gated_linear(x, weight, bias=None, epilogue=GATED_SILU):
     return torch.ops.blockq.linear(x, weight.data, bias, weight.layout.key, epilogue.key, 16)
-
-
-def assert_rounded_once(got, exact, slack):
-    """`slack` is what float32 arithmetic may add."""
-    limits = torch.finfo(got.dtype)
-    assert got.shape == exact.shape
-    half_a_place = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal)
-    assert ((got - exact).abs() <= half_a_place + slack).all()
 
 
 @pytest.mark.parametrize(
@@ -75,17 +76,70 @@ def test_a_linear_takes_the_epilogues_of_experts(device, epilogue, formula):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize("shape", [(0, 8), (1, 8), (1, 5, 576), (3, 4096), (70, 7176)], ids=str)
-def test_the_sum_and_its_norm(device, dtype, shape):
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_the_sum_and_its_norm(device, dtype, shape, zero_centered):
     x, residual = (300 * randn(*shape, dtype=dtype, device=device, seed=n) for n in range(2))
     gain = randn(shape[-1], dtype=dtype, device=device, seed=2)
-    y, total = add_norm(x, residual, gain, 0.5)
-    exact = F.rms_norm(x.double() + residual, gain.shape, gain.double(), 0.5)
+    y, total = add_norm(x, residual, gain, 0.5, zero_centered)
+    exact = F.rms_norm(x.double() + residual, gain.shape, gain.double() + zero_centered, 0.5)
     assert torch.equal(total, x + residual)
     assert_rounded_once(y, exact, 2**-20 * exact.abs())
 
 
+def joined(x, first, residual, gain, second, epilogue, biases=(None, None)):
+    before, after = (
+        (w.data, b, w.layout.key) for w, b in zip((first, second), biases, strict=True)
+    )
+    return linear_norm_linear(x, *before, residual, gain, 0.5, *after, epilogue.key)
+
+
+@pytest.mark.parametrize(
+    ("columns", "width", "rows", "bits", "epilogue"),
+    [(203, 96, 37, 4, IDENTITY), (64, 544, 96, 2, GATED_SILU)],
+)
+@pytest.mark.parametrize("tokens", [1, 3, 8])
+def test_two_gemms_share_a_norm(hopper, columns, width, rows, bits, epilogue, tokens):
+    like = {"dtype": torch.bfloat16, "device": hopper}
+    shapes = (width, columns), (rows, width)
+    first, second = (random_matrix(*shape, bits, device=hopper) for shape in shapes)
+    x, residual = randn(tokens, columns, **like), 30 * randn(1, tokens, width, seed=1, **like)
+    residual[0, 0] *= 1e6  # which must leave the other tokens alone
+    gain, *biases = (randn(n, seed=2 + i, **like) for i, n in enumerate((width, width, rows)))
+    y, total = joined(x, pack(first), residual, gain, pack(second), epilogue, biases)
+
+    added = linear(x, pack(first), biases[0])
+    assert torch.equal(total, added + residual)
+    normed = F.rms_norm(added.double() + residual, gain.shape, gain.double(), 0.5)
+    exact = dequantize(second).double()
+    product = normed @ exact.T + biases[1]
+    expected = reference.apply_epilogue(epilogue, *product.chunk(epilogue.branches, -1))
+    # Each input of the second GEMM is rounded once, as a norm of its own would round it.
+    assert y.shape == expected.shape
+    assert ((y - expected).norm(dim=-1) < 2**-7 * expected.norm(dim=-1)).all()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 64, 400])
+@pytest.mark.parametrize(
+    ("columns", "width", "rows", "epilogue"),
+    [(4096, 4096, 28672, GATED_SILU), (8192, 2048, 3072, IDENTITY), (1536, 576, 960, IDENTITY)],
+)
+def test_real_layers_share_a_norm_as_well_as_they_run_in_steps(columns, width, rows, epilogue):
+    like = {"dtype": torch.bfloat16, "device": "cuda"}
+    first, second = (
+        pack(random_matrix(*shape, device="cuda")) for shape in [(width, columns), (rows, width)]
+    )
+    gain = randn(width, seed=2, **like)
+    for tokens in (0, 1, 2, 7, 8, 9, 200):
+        x, residual = randn(tokens, columns, **like), randn(tokens, width, seed=1, **like)
+        y, total = joined(x, first, residual, gain, second, epilogue)
+        normed, expected_total = add_norm(linear(x, first), residual, gain, 0.5)
+        expected = gated_linear(normed, second, None, epilogue).float()
+        assert torch.equal(total, expected_total)
+        assert ((y - expected).norm(dim=-1) <= (tokens <= 8) * 2**-7 * expected.norm(dim=-1)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 16, 64, 400])
 def test_a_chain_of_layers_in_a_graph_equals_one_kernel_at_a_time(tokens):
     """These kernels start early, so one that read or wrote before its turn would show."""
     up, down = (
@@ -99,7 +153,9 @@ def test_a_chain_of_layers_in_a_graph_equals_one_kernel_at_a_time(tokens):
         x = residual = start
         for _ in range(6):
             x, residual = after_each(add_norm(x, residual, gain, 1e-5))
-            x = after_each(linear(after_each(gated_linear(x, up)), down))
+            hidden = after_each(gated_linear(x, up))
+            hidden, residual = after_each(joined(hidden, down, residual, gain, up, GATED_SILU))
+            x = after_each(linear(hidden, down))
         return x
 
     def settled(result):

@@ -12,7 +12,7 @@ from support.inspection import DEVICE
 from support.matrices import randn, random_matrix
 from support.tiny_models import save_tiny, store, tiny_model
 from support.training import save_adapter
-from vllm_blockq.serve.fusion import FusionPass
+from vllm_blockq.serve.fusion.graph_pass import FusionPass
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from vllm.model_executor.model_loader import get_model
 from support.families import FAMILIES
 from support.foreign import edited
 from support.tiny_models import read_tensors, save_tiny, write_tensors
-from vllm_blockq.serve import cache_key, fusion
+from vllm_blockq.serve import cache_key
+from vllm_blockq.serve.fusion import graph_pass
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def key_of(as_worker):
             model = get_model(vllm_config=config)
             config.compilation_config.mode = CompilationMode.VLLM_COMPILE  # or passes do not count
             if fused:
-                fusion.install(config.compilation_config)
+                graph_pass.install(config.compilation_config)
             stacks = (vars(module) for module in model.modules() if hasattr(module, "layers"))
             own = next((stack["vllm_config"] for stack in stacks if "vllm_config" in stack), config)
             return str(aot_compile_hash_factors(own))
@@ -57,7 +58,7 @@ def test_key_follows_tensors_that_change_under_one_path_and_config(key_of, tmp_p
 @pytest.mark.slow
 def test_key_follows_the_fusions(key_of, tmp_path, monkeypatch):
     save_tiny(tmp_path, "qwen3")
-    monkeypatch.setattr("vllm_blockq.serve.loader._install_fusions", lambda engine: None)
+    monkeypatch.setattr("vllm_blockq.serve.fusion.prepare", lambda engine: None)
     keys = {key_of(tmp_path), key_of(tmp_path, fused=True)}
-    monkeypatch.setattr(fusion.inspect, "getsource", lambda module: "another pass")
+    monkeypatch.setattr(graph_pass.inspect, "getsource", lambda module: "another pass")
     assert len(keys | {key_of(tmp_path, fused=True)}) == 3

@@ -1,224 +1,157 @@
-"""The graph pass, on graphs that Inductor's own tracer makes of vLLM's own layers."""
+"""Which modules are fused, what the log says of it, and that the answers stay the same."""
 
-import json
 import re
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor.pattern_matcher import fwd_only
-from torch._inductor.utils import run_and_get_code
-from torch.utils._pytree import tree_leaves
-from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
 from vllm.config import CompilationConfig, CompilationMode
-from vllm.config.utils import Range
-from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models.qwen3 import Qwen3Attention, Qwen3MLP
 
-from blockq_kernels import PackedMatrix, linear, pack
-from engine.checks import ROOT, run_python
-from support.matrices import randn, random_matrix
+from emulator import needs_compiler
+from engine.offline import save_with_clear_routes
+from support.hopper import as_on_hopper, run_prompt
 from support.tiny_models import save_tiny
-from vllm_blockq.serve import fusion, loader
+from vllm_blockq.recipe import ServingOptions
+from vllm_blockq.serve import fusion
+from vllm_blockq.serve.fusion import graph_pass
 
-NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
-LONE_NORM = torch.ops.vllm_ir.rms_norm.default
+pytestmark = needs_compiler
 
-
-def assert_close_but_for_roundings(results, expected):
-    """Fused steps skip a few roundings to BF16, each of at most 2**-8."""
-    for got, want in zip(tree_leaves(results), tree_leaves(expected), strict=True):
-        assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        assert (got.float() - want.float()).norm() <= 2**-7 * want.float().norm()
+NORMS, GATES, ROPE = "sums and norms (5)", "gated activations (2)", "RoPE and cache writes (2)"
+NO_PASS = "sums and norms (5, without vLLM's compiler)"
 
 
-def before_and_after(function, rows=64, activation_bits=16, **format):
-    """`function(matmul, x, gain)` as traced, and the calls that are left after the pass."""
-    width, like = {"activation_bits": activation_bits}, {"dtype": torch.bfloat16}
-    weight = pack(random_matrix(rows, 64, **format), **width)
-    inputs = [
-        randn(3 if activation_bits == 16 else 130, 64, **like),
-        randn(64, **like),
-        weight.data,
-    ]
+@pytest.fixture
+def fuse(as_worker, log):
+    """The log's line, and how far the fused model's answers are from the unfused one's."""
 
-    def traced(x, gain, data):
-        return function(lambda x: linear(x, PackedMatrix(data, weight.layout), **width), x, gain)
+    def fuse(folder, tokens=7, **arguments):
+        arguments = {"dtype": "float16"} | arguments
+        with as_worker(folder, {"fusion": False}, **arguments) as config:
+            plain = run_prompt(get_model(vllm_config=config), config, tokens)
+        with as_on_hopper(), as_worker(folder, **arguments) as config:
+            fused = run_prompt(get_model(vllm_config=config), config, tokens)
+        before, line = re.findall("blockq: (.*fused.*)", log.text)
+        assert before == "nothing is fused, as the option fusion is false."
+        a_few_roundings = 4 * torch.finfo(config.model_config.dtype).eps
+        assert (fused - plain).norm() < a_few_roundings * plain.norm()
+        return line, not torch.equal(fused, plain)
 
-    def fused():
-        module = fwd_only(traced, inputs)
-        fusion.FusionPass()(module.graph)
-        module.graph.eliminate_dead_code()
-        module.recompile()
-        return module
-
-    module = fused()
-    if activation_bits == 16:
-        assert_close_but_for_roundings(module(*inputs), traced(*inputs))
-    else:  # a rounding in the norm moves INT8 codes, so both sides get our norm
-        with patch.object(fusion, "_quantize_in_norm"):
-            torch.testing.assert_close(module(*inputs), fused()(*inputs), rtol=0, atol=0)
-    return [str(node.target) for node in module.graph.nodes if node.op == "call_function"]
-
-
-def test_the_gate_joins_its_matmul():
-    calls = before_and_after(lambda matmul, x, _: SiluAndMul.forward_native(matmul(x)))
-    assert calls == ["blockq.linear.default"]
-
-
-def test_a_matmul_takes_only_one_gate():
-    gate = SiluAndMul.forward_native
-    assert before_and_after(lambda matmul, x, _: gate(gate(matmul(x)))).count("aten.mul.Tensor")
+    return fuse
 
 
 @pytest.mark.parametrize(
-    ("rows", "rest"),
+    ("family", "settings", "implementation", "expected"),
     [
-        (48, SiluAndMul.forward_native),
-        (64, lambda y: F.silu(y[..., 32:]) * y[..., :32]),
-        (64, lambda y: F.silu(y[..., :16]) * y[..., 32:48]),
-        (64, lambda y: F.gelu(y[..., :32]) * y[..., 32:]),
-        (64, lambda y: (SiluAndMul.forward_native(y), y)),
-        (64, lambda y: SiluAndMul.forward_native(y + 1)),
-        (64, lambda y: F.silu(y[..., :32]) * 0.5),
-        (64, lambda y: F.silu(y[..., :32].float()).half() * y[..., 32:]),
-        (64, lambda y: ((g := y[..., :32].float()) / ((-g).exp() + 2)).bfloat16() * y[..., 32:]),
-    ],
-    ids=[
-        *("half a strip", "swapped", "narrow", "gelu", "used again", "not a matmul's", "a number"),
-        *("another type", "another constant"),
-    ],
-)
-def test_anything_else_keeps_its_activation(rows, rest):
-    calls = before_and_after(lambda matmul, x, _: rest(matmul(x)), rows)
-    assert calls.count("blockq.linear.default") == 1
-    assert "aten.mul.Tensor" in calls
-
-
-@pytest.mark.parametrize(
-    ("function", "is_ours"),
-    [
-        (lambda matmul, x, gain: NORM(matmul(x), x, gain, 1e-5), True),
-        (lambda matmul, x, gain: matmul(NORM(x, x, gain, 1e-5)[0]), True),
-        (lambda matmul, x, gain: LONE_NORM(matmul(x) + x, gain, 1e-5), True),
-        (lambda matmul, x, gain: LONE_NORM(matmul(x) + x[:1], gain, 1e-5), False),
-        (lambda matmul, x, gain: LONE_NORM(matmul(x) + 1, gain, 1e-5), False),
-        (lambda matmul, x, gain: LONE_NORM(torch.add(matmul(x), x, alpha=2), gain, 1e-5), False),
-        (lambda matmul, x, gain: NORM(x, x, gain, 1e-5), False),
-        (lambda matmul, x, gain: NORM(matmul(x), x, gain + 1, 1e-5), False),
-        (lambda matmul, x, gain: NORM(matmul(x), x, None, 1e-5), False),
-        (lambda matmul, x, gain: NORM(matmul(x), x, gain, 1e-5, 32), False),
-        (lambda matmul, x, gain: NORM(matmul(x), x.float(), gain, 1e-5), False),
+        ("qwen3", {}, "vllm", f"{NORMS}, {GATES}, {ROPE}."),
+        (
+            "llama",
+            {"attention_bias": True},
+            "transformers",
+            f"{GATES}, {ROPE}. Unfused: {NO_PASS}.",
+        ),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("qwen3", {}, "transformers", f"{GATES}, {ROPE}. Unfused: {NO_PASS}."),
+                ("glm", {"pad_token_id": 0}, "transformers", f"{ROPE}"),
+                ("cohere", {}, "transformers", f"{GATES}, {ROPE}."),
+            ]
+        ),
     ],
 )
-def test_a_plain_norm_beside_a_matmul_becomes_ours(function, is_ours):
-    assert ("blockq.add_norm.default" in before_and_after(function)) == is_ours
-
-
-def test_a_norm_that_is_left_alone_does_not_hold_back_the_next():
-    def layers(matmul, x, gain):
-        total = x * 2
-        for _ in range(3):
-            total = total + matmul(x)
-            x = LONE_NORM(total, gain, 1e-5)
-        return x
-
-    assert before_and_after(layers).count("blockq.add_norm.default") == 2
-
-
-def after_a_norm(rest):
-    def layer(matmul, x, gain):
-        normed, total = NORM(x, x, gain, 1e-5)
-        return rest(matmul, normed), total + 1
-
-    return layer
-
-
-@pytest.mark.parametrize(
-    ("rest", "format", "is_joined"),
-    [
-        (lambda matmul, x: matmul(x), {}, True),
-        (lambda matmul, x: SiluAndMul.forward_native(matmul(x)), {}, True),
-        (lambda matmul, x: matmul(x.view(2, -1, 64)), {}, True),
-        (lambda matmul, x: (matmul(x), x), {}, False),
-        (lambda matmul, x: (matmul(x), matmul(x * 2)), {}, False),
-        (lambda matmul, x: matmul(x), {"reordered": True}, False),
-        (lambda matmul, x: matmul(x), {"activation_bits": 16}, False),
-    ],
-    ids=["plain", "gated", "viewed", "used again", "two readers", "reordered", "16 bits"],
-)
-def test_a_norm_quantizes_for_its_only_reader(rest, format, is_joined):
-    calls = before_and_after(after_a_norm(rest), 128, **{"activation_bits": 8} | format)
-    assert ("blockq.norm_linear.default" in calls) == is_joined
-    assert ("blockq.linear.default" in calls) != is_joined
-
-
-@pytest.mark.parametrize(
-    ("bits", "expected"),
-    [(16, "linear add_norm linear linear add_norm"), (8, "linear norm_linear linear add_norm")],
-)
-def test_inductor_compiles_a_layer_of_the_transformers_backend_to_our_kernels_alone(bits, expected):
-    first, second = (pack(random_matrix(64, n), activation_bits=bits) for n in (64, 32))
-
-    def batched(x, weight):
-        return linear(x.view(-1, x.shape[-1]), weight, activation_bits=bits).view(1, x.shape[1], -1)
-
-    def layer(x, gain):
-        total = x + batched(x, first)
-        hidden = SiluAndMul.forward_native(batched(LONE_NORM(total, gain, 1e-5), first))
-        return NORM(batched(hidden, second), total, gain, 1e-5)
-
-    inputs = randn(1, 3, 64, dtype=torch.bfloat16), randn(64, dtype=torch.bfloat16)
-    torch._dynamo.mark_dynamic(inputs[0], 1)
-    options = {"post_grad_custom_post_pass": fusion.FusionPass()}
-    results, (code,) = run_and_get_code(torch.compile(layer, options=options), *inputs)
-    assert_close_but_for_roundings(results, layer(*inputs))
-    calls = re.findall(r"= torch\.ops\.(\w+\.\w+)", code.partition("def call")[2])
-    assert calls == [f"blockq.{name}" for name in expected.split()]
-    assert "cpp_fused" not in code
+def test_a_dense_model(fuse, tmp_path, family, settings, implementation, expected):
+    line, has_changed = fuse(save_tiny(tmp_path, family, **settings), model_impl=implementation)
+    assert expected in line
+    assert has_changed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("implementation", ["transformers", "auto"])
-def test_a_whole_model_is_fused_by_vllms_compiler(tmp_path, monkeypatch, implementation):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    log = run_python(ROOT / "tests/support/compiled.py", save_tiny(tmp_path), implementation)
-    result = json.loads((tmp_path / "result").read_text())
-    assert "gated activations run inside" in log
-    assert result["calls"]["blockq::add_norm"] == 2 * 4  # two runs, of all norms but the first
-    compiled, eager = (torch.tensor(result[name]) for name in ("compiled", "eager"))
-    assert (compiled - eager).norm() < 2**-8 * eager.norm()  # a few roundings to float16
+def test_gemmas_gelu_and_zero_centered_norms(fuse, tmp_path):
+    line, _ = fuse(save_tiny(tmp_path, "gemma2"), dtype="bfloat16")
+    assert GATES in line.partition("Unfused")[0]
 
 
-@pytest.mark.slow
-def test_a_whole_models_norms_quantize_under_vllms_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    run_python(ROOT / "tests/support/compiled.py", save_tiny(tmp_path), "auto", 8)
-    result = json.loads((tmp_path / "result").read_text())
-    assert result["calls"]["blockq::norm_linear"] == 2 * 3  # all but the first and the last
-    compiled, eager = (torch.tensor(result[name]) for name in ("compiled", "eager"))
-    assert (compiled - eager).norm() < 2**-8 * eager.norm()
+def test_a_mixture(fuse, tmp_path):
+    line, _ = fuse(save_with_clear_routes(tmp_path, "qwen3_moe", True))
+    assert line == f"fused: {NORMS}, {ROPE}, routers (2)."
 
 
-def test_the_users_own_pass_still_runs_and_keys_the_cache():
-    seen, hook = [], "post_grad_custom_post_pass"
-    config = CompilationConfig()
-    config.inductor_compile_config[hook] = CallableInductorPass(seen.append, uuid="theirs")
-    fusion.install(config)
-    fusion.install(config)
-    with pass_context(Range(1, 8)):
-        config.inductor_compile_config[hook](graph := torch.fx.Graph())
-    assert seen == [graph]
-    assert config.inductor_compile_config[hook].uuid() != fusion.FusionPass().uuid()
+def clamped_queries(self, positions, hidden_states):
+    self.qkv_proj.register_forward_hook(lambda _, x, y: (y[0].clamp(-300, 300), None))
+    return PLAIN_ATTENTION(self, positions, hidden_states)
+
+
+def normed_after_rotating(self, positions, hidden_states):
+    q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], -1)
+    pairs = zip((self.q_norm, self.k_norm), self.rotary_emb(positions, q, k), strict=True)
+    q, k = (norm(x.unflatten(1, (-1, self.head_dim))).flatten(1) for norm, x in pairs)
+    return self.o_proj(self.attn(q, k, v))[0]
+
+
+def warmer_far_on(self, positions, hidden_states):
+    warm = self.attn.register_forward_pre_hook(
+        lambda _, x: ((x[0] * (1 + 0.07 * (positions[:, None] > 100))).to(x[0].dtype), *x[1:])
+    )
+    with warm:
+        return PLAIN_ATTENTION(self, positions, hidden_states)
+
+
+def scaled_input(self, positions, hidden_states):
+    return PLAIN_ATTENTION(self, positions, hidden_states * 1.001)
+
+
+def with_a_shortcut(self, positions, hidden_states):
+    return PLAIN_ATTENTION(self, positions, hidden_states) + hidden_states
+
+
+def limited(self, x):
+    return self.down_proj(self.act_fn(self.gate_up_proj(x)[0].clamp(max=100)))[0]
+
+
+def swapped(self, x):
+    up, gate = self.gate_up_proj(x)[0].chunk(2, -1)
+    return self.down_proj(F.silu(gate) * up)[0]
+
+
+def twice(self, x):
+    return PLAIN_MLP(self, x) * 0 + PLAIN_MLP(self, x)
+
+
+PLAIN_ATTENTION, PLAIN_MLP = Qwen3Attention.forward, Qwen3MLP.forward
+
+
+@pytest.mark.parametrize(
+    ("attention", "mlp"),
+    [
+        (clamped_queries, limited),
+        (normed_after_rotating, swapped),
+        (warmer_far_on, twice),
+        pytest.param(scaled_input, limited, marks=pytest.mark.slow),
+        pytest.param(with_a_shortcut, limited, marks=pytest.mark.slow),
+    ],
+)
+def test_a_block_that_does_anything_more_is_left_alone(fuse, tmp_path, monkeypatch, attention, mlp):
+    monkeypatch.setattr(Qwen3Attention, "forward", attention)
+    monkeypatch.setattr(Qwen3MLP, "forward", mlp)
+    line, _ = fuse(save_tiny(tmp_path, "qwen3"))
+    unfused = (each.replace(")", ", of another form)") for each in (GATES, ROPE))
+    assert line == f"fused: {NORMS}. Unfused: {', '.join(unfused)}."
+
+
+def test_adapters_keep_all_but_the_norms_unfused(fuse, tmp_path):
+    line, _ = fuse(save_tiny(tmp_path, "qwen3"), enable_lora=True)
+    unfused = (each.replace(")", ", under LoRA)") for each in (GATES, ROPE))
+    assert line == f"fused: {NORMS}. Unfused: {', '.join(unfused)}."
 
 
 @pytest.mark.parametrize("mode", CompilationMode)
-def test_only_vllms_own_compiler_gets_the_pass(monkeypatch, mode):
-    """The others would call a user's pass without the context in which ours looks for it."""
-    hopper = SimpleNamespace(is_device_capability=lambda number: number == 90)
-    monkeypatch.setattr(loader, "current_platform", hopper)
+def test_only_vllms_own_compiler_gets_the_pass(mode):
     config = CompilationConfig(mode=mode)
-    loader._install_fusions(SimpleNamespace(compilation_config=config))
-    has_pass = "post_grad_custom_post_pass" in config.inductor_compile_config
-    assert has_pass == (mode == CompilationMode.VLLM_COMPILE)
+    quantization = SimpleNamespace(options=ServingOptions())
+    with as_on_hopper():
+        fusion.prepare(SimpleNamespace(compilation_config=config, quant_config=quantization))
+    assert graph_pass.is_installed(config) == (mode == CompilationMode.VLLM_COMPILE)

@@ -1,4 +1,4 @@
-"""Compile a model as on Hopper, but for the CPU: compiled.py FOLDER IMPLEMENTATION [BITS].
+"""Compile a model as on Hopper, but for the CPU: compiled.py FOLDER IMPLEMENTATION [BITS TYPE].
 
 This has a process to itself, as the Transformers backend alters transformers' classes to do so.
 """
@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,15 +18,16 @@ from vllm import EngineArgs
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
-from vllm.platforms import current_platform
+
+sys.path.append(str(Path(__file__).parents[1]))
+from support.hopper import as_on_hopper, run_prompt
 
 
-def configure(folder, implementation, activation_bits):
+def configure(folder, implementation, activation_bits, dtype):
     arguments = {"quantization": "blockq", "skip_tokenizer_init": True, "max_model_len": 64}
-    arguments |= {"model_impl": implementation, "dtype": "float16"}
+    arguments |= {"model_impl": implementation, "dtype": dtype}
     arguments["hf_overrides"] = {"blockq": {"activation_bits": activation_bits}}
     with patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
         config = EngineArgs(folder, **arguments).create_engine_config()
@@ -37,26 +39,14 @@ def configure(folder, implementation, activation_bits):
     return config
 
 
-def without_a_cache(layer, query, key, value, *_, output, **__):
-    return output.copy_(query)
-
-
 @torch.inference_mode()
 @patch.object(FixFunctionalizationPass, "__call__", lambda *_: None)  # it looks up CUDA operators
-def main(folder, implementation, activation_bits=16):
-    config = configure(folder, implementation, int(activation_bits))
-    with set_current_vllm_config(config):
+def main(folder, implementation, activation_bits=16, dtype="float16"):
+    config = configure(folder, implementation, int(activation_bits), dtype)
+    with set_current_vllm_config(config), as_on_hopper():
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, backend="gloo")
         initialize_model_parallel()
-        with patch.object(current_platform, "is_device_capability", lambda number: number == 90):
-            model = get_model(vllm_config=config)
-        for attention in config.compilation_config.static_forward_context.values():
-            attention.impl.forward = without_a_cache
-
-        def run(tokens, **settings):
-            with set_forward_context(None, config, **settings):
-                return model(torch.arange(tokens) + 5, torch.arange(tokens)).float()
-
+        run = partial(run_prompt, get_model(vllm_config=config), config)
         run(32)
         with torch.profiler.profile() as profile:
             compiled = [run(tokens) for tokens in (1, 7)]

@@ -31,6 +31,14 @@ def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
     return torch.randn(shape, generator=generator, device=device).to(dtype)
 
 
+def assert_rounded_once(got, exact, slack):
+    """`slack` is what float32 arithmetic may add."""
+    limits = torch.finfo(got.dtype)
+    assert got.shape == exact.shape
+    half_a_place = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal)
+    assert ((got - exact).abs() <= half_a_place + slack).all()
+
+
 def random_matrix(
     rows,
     columns,

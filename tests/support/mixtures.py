@@ -57,3 +57,20 @@ def random_routes(tokens, experts, seed=0):
     scores = randn(tokens, len(experts.up), device=device, seed=seed + 1).softmax(-1)
     weights, ids = scores.topk(layout.top_k)
     return x, ids.int(), weights
+
+
+def exact_router_inputs(router, tokens, dtype, device):
+    """Tokens, weights and a bias whose logits are exact in any order of summing, and often tie."""
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(*shape, most):
+        return torch.randint(-most, most + 1, shape, generator=generator).to(device)
+
+    step = 2.0 ** -(router.columns.bit_length() // 2)
+    x, weight = (
+        integers(tokens, router.columns, most=1),
+        integers(router.experts, router.columns, most=1),
+    )
+    x[0], weight[-1], weight[3] = 0, weight[0], weight[2]
+    bias = integers(router.experts, most=2) / 32 if router.biased else None
+    return x.to(dtype), (weight * step).to(dtype), bias

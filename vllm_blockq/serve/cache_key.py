@@ -7,14 +7,15 @@ from torch import nn
 from vllm.config import ModelConfig, VllmConfig
 
 
-def record_layouts(model: nn.Module, config: ModelConfig) -> None:
+def record_layouts(model: nn.Module, config: ModelConfig, fusions: str) -> None:
     """Put a loaded model's layouts into its config: tensors can differ under one config.json."""
     layouts = [
         (name, getattr(vars(layer).get("quant_method"), "layout", None))
         for name, layer in model.named_modules()
     ]
     shapes = [(name, weight.shape) for name, weight in model.named_parameters()]
-    key = hashlib.sha256(repr((version("vllm-blockq"), layouts, shapes)).encode()).hexdigest()
+    facts = version("vllm-blockq"), layouts, shapes, fusions
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
     # The language model inside a multimodal one is compiled under its own copy of the config.
     engines = (vars(module).get("vllm_config") for module in model.modules())
     for each in (config, *(e.model_config for e in engines if isinstance(e, VllmConfig))):

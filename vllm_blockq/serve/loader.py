@@ -12,7 +12,7 @@ from dataclasses import replace
 from weakref import ref
 
 from torch import distributed, nn
-from vllm.config import CompilationMode, ModelConfig, VllmConfig, get_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.logger import init_logger, suppress_logging
 from vllm.model_executor import model_loader
@@ -25,7 +25,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.weight_tying import maybe_retie_word_embeddings
-from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 from blockq_kernels.format import Format
@@ -35,7 +34,7 @@ from vllm_blockq.checkpoint.manifest import METHOD, Manifest
 from vllm_blockq.modules import HEAD, Module, Role, config_ties, is_pooling_head, tied_table
 from vllm_blockq.plan import Plan, check_options, check_patterns, plan
 from vllm_blockq.recipe import Recipe
-from vllm_blockq.serve import cache_key
+from vllm_blockq.serve import cache_key, fusion
 from vllm_blockq.serve.config import BlockqConfig
 from vllm_blockq.serve.download import stored_headers
 from vllm_blockq.serve.drafts import method_for_draft
@@ -121,7 +120,8 @@ class ModelLoad:
         self._config = config = engine.quant_config
         is_stored = bool(config.manifest or config.source_format)
         require_supported_settings(engine, is_stored=is_stored)
-        _install_fusions(engine)
+        fusion.prepare(engine)
+        self._engine = engine
         self._model_config = model = engine.model_config
         self._dummy = engine.load_config.load_format == "dummy"
         self._foreign = _read_foreign(config, engine) if config.source_format else None
@@ -194,8 +194,10 @@ class ModelLoad:
         weights.require_floats_loaded(model)
         if self._takes_adapters:
             models.refuse_adapters_on_tables(model, self._tied)
-        cache_key.record_layouts(model, self._model_config)
+        fusions = fusion.fuse(model, self._engine)
+        cache_key.record_layouts(model, self._model_config, fusions)
         logger.info("%s", summarize(model))
+        logger.info("%s", fusions)
         if self._config.options.activation_bits == 8:
             logger.info("%s", summarize_activations(model))
 
@@ -354,12 +356,3 @@ def _read_foreign(config: BlockqConfig, engine: VllmConfig) -> Checkpoint:
     config.names = CheckpointNames(shapes)
     checkpoint.warn_of_dropped(logger)
     return checkpoint
-
-
-def _install_fusions(engine: VllmConfig) -> None:
-    """Add the fusion pass on SM90. Elsewhere cuBLAS takes long prompts, and has no epilogue."""
-    has_vllms_passes = engine.compilation_config.mode == CompilationMode.VLLM_COMPILE
-    if has_vllms_passes and current_platform.is_device_capability(90):
-        from vllm_blockq.serve import fusion
-
-        fusion.install(engine.compilation_config)

@@ -2,6 +2,7 @@
 //
 // Unlike a norm that Inductor compiles, this one takes part in PDL: it is ready when the last GEMM
 // ends, and lets the next one fetch its weights meanwhile. A CTA serves one token.
+// A kZeroCentered weight is stored less 1, as Gemma and Qwen3.5 have it.
 // With a kRotatedRun, y leaves as INT8 codes and a scale, for a GEMM in 8 bits.
 
 #include "quantize.cuh"
@@ -48,9 +49,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int pass = 0; pass < kPasses; ++pass) {
     if (own(pass) >= kColumns / 8) continue;
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      normed[pass].at[i] = narrow<kActivationType>(values[pass][i] * factor *
-                                                   widen<kActivationType>(weights[pass].at[i]));
+    for (int i = 0; i < 8; ++i) {
+      const float stored = widen<kActivationType>(weights[pass].at[i]);
+      normed[pass].at[i] =
+          narrow<kActivationType>(values[pass][i] * factor * (kZeroCentered ? 1 + stored : stored));
+    }
     if (!kRotatedRun) y[first + own(pass)] = normed[pass];
   }
   if constexpr (kRotatedRun > 0) QuantizedToken<kPasses>(normed).store(blockIdx.x, codes, scales);

@@ -11,26 +11,43 @@ from blockq_kernels.runtime import jit
 
 
 def add_norm_variant(
-    columns: int, dtype: torch.dtype, epsilon: float, rotated_run: int = 0
+    columns: int,
+    dtype: torch.dtype,
+    epsilon: float,
+    rotated_run: int = 0,
+    zero_centered: bool = False,
 ) -> jit.Variant:
     """With a `rotated_run`, it writes the norm as INT8."""
-    own = {"kActivationType": launch.type_constant(dtype), "kEpsilonBits": jit.float_bits(epsilon)}
-    threads = launch.token_threads(columns)
-    return launch.variant("add_norm", threads, kColumns=columns, kRotatedRun=rotated_run, **own)
+    return launch.variant(
+        "add_norm",
+        launch.token_threads(columns),
+        kActivationType=launch.type_constant(dtype),
+        kColumns=columns,
+        kEpsilonBits=jit.float_bits(epsilon),
+        kRotatedRun=rotated_run,
+        kZeroCentered=zero_centered,
+    )
 
 
 @cache
 def add_norm_kernel(
-    columns: int, dtype: torch.dtype, epsilon: float, index: int, rotated_run: int = 0
+    columns: int,
+    dtype: torch.dtype,
+    epsilon: float,
+    index: int,
+    rotated_run: int,
+    zero_centered: bool,
 ) -> jit.Kernel:
-    variant = add_norm_variant(columns, dtype, epsilon, rotated_run)
+    variant = add_norm_variant(columns, dtype, epsilon, rotated_run, zero_centered)
     return launch.load_kernels([variant], dtype, index)[0]
 
 
-def _on_gpu(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def _on_gpu(
+    x: Tensor, residual: Tensor, weight: Tensor, epsilon: float, zero_centered: bool = False
+) -> tuple[Tensor, Tensor]:
     """The norm and the sum. All inputs have one 16-bit type and one width, a multiple of 8."""
     columns = x.shape[-1]
-    kernel = add_norm_kernel(columns, x.dtype, epsilon, x.get_device())
+    kernel = add_norm_kernel(columns, x.dtype, epsilon, x.get_device(), 0, zero_centered)
     y, total = x.new_empty(x.shape), x.new_empty(x.shape)
     if tokens := x.numel() // columns:
         inputs = map(launch.in_aligned_rows, (x, residual, weight))
@@ -38,7 +55,7 @@ def _on_gpu(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tupl
     return y, total
 
 
-def _fake(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def _fake(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape)
 
 

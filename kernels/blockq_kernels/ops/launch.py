@@ -92,7 +92,7 @@ def gemm_variant(
         "kRasterGroup": _RASTER_TOKENS // tiling.tokens if tiling.tokens >= 64 else 0,
         "kSharedBytes": shared_bytes,
         "kGathered": name == "moe_up" and tiling.activation_bits == 16,
-        "kGateStrips": layout.strips // 2 if name == "linear" and epilogue.gated else 0,
+        "kGateStrips": layout.strips // 2 if name.endswith("linear") and epilogue.gated else 0,
         "kFunction": FUNCTIONS.index(epilogue.function),
         "kGated": epilogue.gated,
         "kLimitBits": jit.float_bits(math.inf if epilogue.limit is None else epilogue.limit),

@@ -43,14 +43,14 @@ def pack(matrix: QuantizedMatrix, *, activation_bits: int = 16) -> PackedMatrix:
     return packed
 
 
-def prepare(weight: PackedMatrix, activation_bits: int = 16) -> None:
+def prepare(weight: PackedMatrix, activation_bits: int = 16, epilogue: Epilogue = IDENTITY) -> None:
     """Load a matrix's kernels, which must not happen in a request or under graph capture.
 
     Call it after the last write to the weights: kernels read them ahead of their PDL wait.
     """
     if weight.data.is_cuda:
         layout, index = weight.layout, weight.data.get_device()
-        plan_for(layout.key, IDENTITY.key, layout.scale_dtype, index, activation_bits)
+        plan_for(layout.key, epilogue.key, layout.scale_dtype, index, activation_bits)
         torch.cuda.current_stream(weight.data.device).synchronize()
 
 

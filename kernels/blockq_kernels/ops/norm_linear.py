@@ -46,7 +46,7 @@ def _on_gpu(
     plan = plan_for(layout, epilogue, x.dtype, x.get_device(), 8)
     # The first call loads both norms, so that none is left to compile in a request.
     norm = columns, x.dtype, epsilon, x.get_device()
-    _, kernel = add_norm_kernel(*norm), add_norm_kernel(*norm, rotated_run(plan.layout.format))
+    _, kernel = (add_norm_kernel(*norm, run, False) for run in (0, rotated_run(plan.layout.format)))
     if not multiplies_in_int8(tokens := x.numel() // columns):
         return _in_two_steps(x, residual, weight, epsilon, data, bias, layout, epilogue)
     y, total = x.new_empty(*batch, plan.outputs), x.new_empty(x.shape)

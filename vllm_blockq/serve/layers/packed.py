@@ -36,6 +36,12 @@ def method_of(module: object) -> object:
     return vars(module).get("quant_method")
 
 
+def output_of(layer: nn.Module, x: Tensor) -> Tensor:
+    """Call one of vLLM's linear layers, which may return its bias too."""
+    y: Tensor = layer(x)[0] if layer.return_bias else layer(x)
+    return y
+
+
 def is_reloaded(weight: Tensor) -> bool:
     """Tell a weight that a reload has made again in float. A left-out layer's has no memory."""
     return weight.is_floating_point() and not weight.is_meta

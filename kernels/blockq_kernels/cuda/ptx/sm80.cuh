@@ -136,13 +136,20 @@ __device__ inline u32 multiply_add(u32 a, u32 b, u32 c) {
   return c;
 }
 
-// The sum over a CTA, in every thread and in a fixed order.
-template <int kThreads>
-__device__ inline float cta_sum(float value, float (&warp_totals)[kThreads / 32]) {
+// The sum over each run of kLanes lanes, in all of them and in a fixed order.
+template <int kLanes>
+__device__ inline float lanes_sum(float value) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(0xffffffff, value, distance);
   }
+  return value;
+}
+
+// The same over a CTA.
+template <int kThreads>
+__device__ inline float cta_sum(float value, float (&warp_totals)[kThreads / 32]) {
+  value = lanes_sum<32>(value);
   if (threadIdx.x % 32 == 0) warp_totals[threadIdx.x / 32] = value;
   __syncthreads();
   float total = 0;

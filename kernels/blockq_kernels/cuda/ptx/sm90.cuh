@@ -5,6 +5,15 @@
 
 using u64 = unsigned long long;
 
+// ---- FP8 ----
+
+// What lies beyond the largest finite value becomes that value.
+__device__ inline u16 narrow_pair_to_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
 // ---- Tensor cores ----
 
 // The matrix descriptor of tokens that lie 128 bytes apart, swizzled as `ActivationPipeline` has
@@ -186,8 +195,8 @@ __device__ inline void meet_cluster() {
 
 // The same place in the shared memory of the cluster's CTA number `rank`.
 template <typename T>
-__device__ inline const T* in_cta(const T* local, u32 rank) {
-  const T* remote;
+__device__ inline T* in_cta(T* local, u32 rank) {
+  T* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
   return remote;
 }

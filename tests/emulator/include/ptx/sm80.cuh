@@ -86,11 +86,16 @@ inline u32 multiply_add(u32 a, u32 b, u32 c) { return a * b + c; }
 // ---- Reductions ----
 
 template <typename T, typename Combine>
-T warp_reduce(T value, Combine combine) {
-  for (int distance = 16; distance > 0; distance /= 2) {
+T warp_reduce(T value, Combine combine, int lanes = 32) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
   }
   return value;
+}
+
+template <int kLanes>
+float lanes_sum(float value) {
+  return warp_reduce(value, __fadd_rn, kLanes);
 }
 
 inline u32 warp_max(u32 value) { return warp_reduce(value, max<u32, u32>); }

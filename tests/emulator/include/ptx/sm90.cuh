@@ -3,6 +3,21 @@
 
 #include "ptx/sm80.cuh"
 
+// ---- FP8 ----
+
+// Codes count steps of 2^-9 up to 16, and then the step doubles with every eight.
+inline u32 narrow_to_e4m3(float value) {
+  if (value != value) return 0x7f;
+  float steps = min(fabsf(value), 448.0f) * 512;
+  u32 code = 0;
+  for (; steps >= 16; steps /= 2) code += 8;
+  return __float_as_uint(value) >> 31 << 7 | (code + __float2int_rn(steps));
+}
+
+inline u16 narrow_pair_to_e4m3(float low, float high) {
+  return narrow_to_e4m3(low) | narrow_to_e4m3(high) << 8;
+}
+
 // ---- Tensor cores ----
 
 inline u64 matrix_descriptor(u32 shared_address) {
@@ -80,6 +95,6 @@ using emulator::sync_cluster;
 inline void meet_cluster() { sync_cluster(); }
 
 template <typename T>
-const T* in_cta(const T* local, u32 rank) {
-  return static_cast<const T*>(emulator::in_cta(local, rank));
+T* in_cta(T* local, u32 rank) {
+  return static_cast<T*>(const_cast<void*>(emulator::in_cta(local, rank)));
 }

@@ -1,4 +1,4 @@
-"""A pass over vLLM's compiled graph that makes a layer's GEMMs one unbroken PDL chain.
+"""A pass over vLLM's compiled graph that joins each residual sum and norm to the GEMMs around it.
 
 Each of our kernels fetches its weights while the one before still runs, which a compiled kernel
 between two of them would prevent.
@@ -11,25 +11,20 @@ import inspect
 import operator
 import sys
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, fx
-from torch._inductor import pattern_matcher
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationConfig
-from vllm.logger import init_logger
 
-from blockq_kernels.epilogue import GATED_SILU, IDENTITY
+from blockq_kernels.epilogue import IDENTITY
 from blockq_kernels.layout import Layout
 from blockq_kernels.ops.add_norm import add_norm
-from blockq_kernels.ops.linear import can_gate
+from blockq_kernels.ops.linear_norm_linear import can_share_norm, linear_norm_linear
 from blockq_kernels.ops.norm_linear import can_take_codes, norm_linear
 
-logger = init_logger("vllm.blockq.fusion")
 aten = torch.ops.aten
 
 _HOOK = "post_grad_custom_post_pass"
@@ -41,9 +36,13 @@ _HALF_TYPES = (torch.bfloat16, torch.float16)
 
 def install(config: CompilationConfig) -> None:
     """Add the pass to an engine, after the user's own if there is one."""
-    earlier = config.inductor_compile_config.get(_HOOK)
-    if not isinstance(earlier, FusionPass):
+    if not is_installed(config):
+        earlier = config.inductor_compile_config.get(_HOOK)
         config.inductor_compile_config[_HOOK] = FusionPass(earlier)
+
+
+def is_installed(config: CompilationConfig) -> bool:
+    return isinstance(config.inductor_compile_config.get(_HOOK), FusionPass)
 
 
 class FusionPass(InductorPass):
@@ -58,79 +57,12 @@ class FusionPass(InductorPass):
         if self.earlier and self.earlier.is_applicable_for_range(get_pass_context().compile_range):
             self.earlier(graph)
         for node in list(graph.nodes):
-            if node.target == aten.mul.Tensor:
-                _fuse_gate(node)
-            elif node.target == torch.ops.vllm_ir.fused_add_rms_norm.default:
+            if node.target == torch.ops.vllm_ir.fused_add_rms_norm.default:
                 _take_over_fused_norm(node, *node.args, **node.kwargs)
             elif node.target == torch.ops.vllm_ir.rms_norm.default:
                 _take_over_sum_and_norm(node, *node.args, **node.kwargs)
-        if graph.find_nodes(op="call_function", target=add_norm):
-            logger.info_once("blockq: norms between matmuls run on blockq's kernel.")
         for gemm in graph.find_nodes(op="call_function", target=_LINEAR):
-            _quantize_in_norm(gemm, **_arguments(gemm))
-
-
-def _fuse_gate(product: fx.Node) -> None:
-    """Make `silu(y[..., :n]) * y[..., n:]` the epilogue of the GEMM that gives `y`."""
-    match = _gate_pattern().match(product)
-    if not match or not _has_plain_constants(match.nodes, product, match.kwargs["gate"]):
-        return
-    gate, up = match.kwargs["gate"], match.kwargs["up"]
-    if not (_is_half(gate, 0) and _is_half(up, 1)):
-        return
-    whole = gate.args[0]
-    *views, gemm = _through_views(whole)
-    if gemm.target != _LINEAR or set(whole.users) != {gate, up}:
-        return
-    arguments = _arguments(gemm)
-    layout = Layout.from_key(arguments["layout"])
-    if arguments["epilogue"] != IDENTITY.key or not can_gate(layout):
-        return
-    if any(_shape(view)[-1] != layout.rows for view in views):
-        return
-    is_used_elsewhere = any(len(view.args[0].users) > 1 for view in views) or any(
-        user not in match.nodes for half in (gate, up) for user in half.users
-    )
-    if is_used_elsewhere:
-        return
-    product.replace_all_uses_with(whole)
-    for node in sorted({*match.nodes, gate, up}, reverse=True):
-        if not node.users:
-            product.graph.erase_node(node)
-    arguments["epilogue"] = GATED_SILU.key
-    gemm.args, gemm.kwargs = tuple(arguments[name] for name in _LINEAR_ARGUMENTS), {}
-    _resize(gemm, views, layout.rows // 2)
-    logger.info_once("blockq: gated activations run inside their matmuls.")
-
-
-@cache
-def _gate_pattern() -> Any:
-    """The pattern of a gated silu. It is traced, as each version of PyTorch spells silu anew."""
-
-    def gated(gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
-
-    with torch._guards.tracing(None), torch._subclasses.FakeTensorMode():
-        halves = [torch.empty(2, 8, dtype=torch.bfloat16, device="cpu") for _ in range(2)]
-        return pattern_matcher.gen_pattern(gated, halves, pattern_matcher.fwd_only)
-
-
-def _has_plain_constants(nodes: list[fx.Node], product: fx.Node, gate: fx.Node) -> bool:
-    """Whether a match has the traced numbers and types, in whose place a pattern takes any."""
-    dtype = gate.meta["val"].dtype
-    constants = {a for node in nodes for a in node.args if not isinstance(a, fx.Node)}
-    return product.meta["val"].dtype == dtype and constants <= {1, torch.float32, dtype}
-
-
-def _is_half(part: Any, half: int) -> bool:
-    if getattr(part, "target", None) != aten.slice.Tensor or len(part.args) != 4:
-        return False
-    whole, axis, start, stop = part.args
-    *batch, width = _shape(whole)
-    if not all(isinstance(number, int) for number in (width, start, stop)):
-        return False
-    ends = [(0, width // 2), (width // 2, width)][half]
-    return axis in (-1, len(batch)) and (start, min(stop, width)) == ends
+            _join_to_norm(gemm, **_arguments(gemm))
 
 
 def _take_over_fused_norm(
@@ -182,28 +114,58 @@ def _suits_our_norm(norm: fx.Node, x: Any, residual: Any, weight: Any) -> bool:
     )
 
 
-def _quantize_in_norm(
+def _join_to_norm(
     gemm: fx.Node, x: Any, data: Any, bias: Any, layout: str, epilogue: str, activation_bits: int
 ) -> None:
-    """Join an INT8 GEMM to the norm that it alone reads, which can then write its codes."""
+    """Join a GEMM to the norm that it alone reads, and if it can, to the GEMM before that too."""
     *views, normed = _through_views(x)
-    if activation_bits != 8 or normed.target != operator.getitem:
+    if normed.target != operator.getitem or not _has_own_width(gemm):
         return
     norm, index = normed.args
-    if norm.target != add_norm or index != 0 or not can_take_codes(Layout.from_key(layout)):
+    if norm.target != add_norm or index != 0 or len(norm.args) != 4:
         return
-    is_only_reader = all(len(node.users) == 1 for node in (*views, normed)) and all(
-        user is normed or user.args[1] == 1 for user in norm.users
-    )
-    keeps_tokens = all(_shape(view)[-1] == _shape(normed)[-1] for view in views)
-    if not (is_only_reader and keeps_tokens and all(n < norm for n in (data, bias) if n)):
+    is_only_reader = all(user is normed or user.args[1] == 1 for user in norm.users)
+    if not (is_only_reader and _leads_to_one([*views, normed])):
         return
-    norm.target, norm.args = norm_linear, (*norm.args, data, bias, layout, epilogue)
+    if not all(node < norm for node in (data, bias) if node):
+        return
+    first, second, *gain = norm.args
+    layer, spent = (data, bias, layout, epilogue), []
+    for addend, residual in ((first, second), (second, first)):
+        if _can_start_norm(spent := _through_views(addend), Layout.from_key(layout)):
+            before = [_arguments(spent[-1])[name] for name in _LINEAR_ARGUMENTS[:4]]
+            norm.target, norm.args = linear_norm_linear, (*before, residual, *gain, *layer)
+            break
+    else:
+        if not can_take_codes(Layout.from_key(layout)):
+            return
+        norm.target, norm.args, spent = norm_linear, (*norm.args, *layer), []
     _resize(normed, views, _shape(gemm)[-1])
     _describe(norm, (normed.meta["val"], norm.meta["val"][1]))
     gemm.replace_all_uses_with(x)
-    gemm.graph.erase_node(gemm)
-    logger.info_once("blockq: norms write 8-bit activations for their matmuls.")
+    for node in (gemm, *spent):
+        gemm.graph.erase_node(node)
+
+
+def _can_start_norm(chain: list[Any], reader: Layout) -> bool:
+    """Whether views lead back to a GEMM whose epilogue can take the sum."""
+    gemm = chain[-1]
+    if gemm.target != _LINEAR or not (_leads_to_one(chain) and _has_own_width(gemm)):
+        return False
+    arguments = _arguments(gemm)
+    is_plain = arguments["epilogue"] == IDENTITY.key
+    return is_plain and can_share_norm(Layout.from_key(arguments["layout"]), reader)
+
+
+def _has_own_width(gemm: fx.Node) -> bool:
+    """A joined operator takes the activations' width from the layout."""
+    bits: int = _arguments(gemm)["activation_bits"]
+    return bits == Layout.from_key(_arguments(gemm)["layout"]).activation_bits
+
+
+def _leads_to_one(chain: list[Any]) -> bool:
+    """Whether a value and its views have one reader each, and all keep a token in a row."""
+    return all(len(node.users) == 1 and _shape(node)[-1] == _shape(chain[0])[-1] for node in chain)
 
 
 def _arguments(gemm: fx.Node) -> dict[str, Any]:
