@@ -14,7 +14,12 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.common.harness import print_header, print_row, setup_line
+from benchmarks.common.harness import (
+    peak_terabytes_a_second,
+    print_header,
+    print_row,
+    setup_line,
+)
 from benchmarks.common.models import HYBRIDS, MODELS, W4A8
 from benchmarks.common.parallel_builds import Timer, build_together_and_time_in_turn
 
@@ -119,11 +124,6 @@ def bytes_read(shape: dict[str, Any], model: torch.nn.Module) -> float:
     return sum(read.values())
 
 
-def peak_bytes_a_second() -> float:
-    card = torch.cuda.get_device_properties(0)
-    return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
-
-
 def fill_codes(model: torch.nn.Module) -> None:
     """The dummy loader leaves vLLM's codes empty, and zeros draw less power than real weights."""
     for name, weight in model.named_parameters():
@@ -157,8 +157,8 @@ def build_case(model: str, method: str, saturated: bool) -> Timer:
             figures["tokens_a_second"] = _REQUESTS * _TOKENS_OUT / seconds
         gpu_ms(partial(generate, 1, 4, 2))  # the profiler comes last, as it slows the host
         steps = {batch: step(gpu_ms, batch) for batch in batches}
-        rate = engine.apply_model(partial(bytes_read, SHAPES[model]))[0] / (steps[1] / 1000)
-        return figures | {"gpu_ms": steps, "bandwidth_share": rate / peak_bytes_a_second()}
+        rate = engine.apply_model(partial(bytes_read, SHAPES[model]))[0] / steps[1] / 1e9
+        return figures | {"gpu_ms": steps, "bandwidth_share": rate / peak_terabytes_a_second()}
 
     for batch in batches:
         generate(batch, 4, 4)

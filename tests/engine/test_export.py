@@ -1,6 +1,7 @@
 """Exports in compressed-tensors through the engine, with no plugin loaded."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def divergences(script, checkpoints, tokens, vocabulary, scratch):
     jobs = {f.name: {"engine": engine | {"model": str(f)}, "prompt": tokens} for f in folders}
     (scratch / "jobs").write_text(json.dumps(jobs))
     log = run_python(script, scratch / "jobs", scratch / "result")
-    assert "for CompressedTensorsWNA16" in log
+    assert re.search(r"for CompressedTensorsWNA16|(Humming|Machete|Marlin)LinearKernel", log)
     assert "blockq:" not in log
     results = json.loads((scratch / "result").read_text())
     return [

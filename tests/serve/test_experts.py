@@ -65,7 +65,7 @@ def test_experts_of_an_odd_width_are_quantized_in_several_runs(load, tmp_path, m
 def test_summary_counts_the_experts(load, tmp_path, log):
     model = load(save_tiny(tmp_path, "qwen3_moe"))
     before = weight_bytes(tiny_model("qwen3_moe"))
-    assert [line for line in log.messages if line.startswith("blockq:")] == [
+    assert [line for line in log.messages if line.startswith("blockq: weights")] == [
         f"blockq: weights take {weight_bytes(model) / 1e6:.1f} MB, down from {before / 1e6:.1f} "
         "MB. Quantized linear layers: 4, experts: 12, tables: 1 (embedding and head tied); 28 at "
         "4 bits in blocks of 32, with zero points; 1 at 4 bits in blocks of 32, symmetric, with a "

@@ -45,7 +45,6 @@ def test_the_sum_and_its_norm(dtype):
     assert_close_by_row(y, x, dtype, 2)
 
 
-@pytest.mark.parametrize("cache_type", ["auto", "fp8"])
 @pytest.mark.parametrize(
     ("heads", "dtype"),
     [
@@ -56,7 +55,7 @@ def test_the_sum_and_its_norm(dtype):
         (Rope(8, 8, 96, 48, False), torch.bfloat16),
     ],
 )
-def test_norm_rope_and_cache_write(heads, dtype, cache_type):
+def test_norm_rope_and_cache_write(heads, dtype):
     like, tokens, size = {"dtype": dtype, "device": "cuda"}, 300, heads.head_size
     qkv = randn(tokens, sum(heads.heads) * size, **like)
     gains = tuple(randn(size, seed=n, **like) for n in (1, 2)) if heads.epsilon else None
@@ -66,25 +65,28 @@ def test_norm_rope_and_cache_write(heads, dtype, cache_type):
     positions, slots = order[:tokens], order[-290:].clone()
     slots[::7] = -1
     scales = [torch.tensor(scale, device="cuda") for scale in (0.05, 0.02)]
-    is_fp8 = cache_type == "fp8"
-    ours, pages = torch.zeros(
-        2, 256, heads.kv_heads, 16, 2 * size, dtype=torch.uint8 if is_fp8 else dtype, device="cuda"
-    )
-    cache = PagedCache(ours, slots, *(scales if is_fp8 else ()))
-    queries = rope(heads, qkv, Angles(*table.chunk(2, 1), positions), cache, gains)
+    angles, shape = Angles(*table.chunk(2, 1), positions), (2, 256, heads.kv_heads, 16, 2 * size)
+    ours, pages = torch.zeros(shape, **like)
+    queries = rope(heads, qkv, angles, PagedCache(ours, slots), gains)
 
     q, k, v = (each.contiguous() for each in qkv.view(tokens, -1, size).split(heads.heads, 1))
     for x, gain in zip((q, k), gains or (), strict=False):
         theirs.rms_norm(x, x.clone(), gain, heads.epsilon)
     theirs.rotary_embedding(positions, q, k, size, table, not heads.interleaved)
     halves = pages.transpose(1, 2).split(size, -1)
-    theirs.reshape_and_cache_flash(k, v, *halves, slots, cache_type, *scales)
+    theirs.reshape_and_cache_flash(k, v, *halves, slots, "auto", *scales)
 
     assert_close_by_row(queries, q, dtype, 2)
     assert torch.equal(ours[..., size:], pages[..., size:])
-    stored = torch.float8_e4m3fn if is_fp8 else dtype
-    got, expected = (p.view(stored)[..., :size].float().transpose(1, 2) for p in (ours, pages))
-    assert_close_by_row(got.flatten(0, 1), expected.flatten(0, 1), stored, 0.5 if is_fp8 else 2)
+    got, expected = (each[..., :size].transpose(1, 2).flatten(0, 1) for each in (ours, pages))
+    assert_close_by_row(got, expected, dtype, 2)
+
+    # A 16-bit rounding can tip a far larger one to FP8, so vLLM converts the keys that we made.
+    ours_in_fp8, pages = torch.zeros(shape, dtype=torch.uint8, device="cuda")
+    rope(heads, qkv, angles, PagedCache(ours_in_fp8, slots, *scales), gains)
+    halves = pages.transpose(1, 2).split(size, -1)
+    theirs.reshape_and_cache_flash(got[slots], v, *halves, slots, "fp8", *scales)
+    assert torch.equal(ours_in_fp8, pages)
 
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 4}

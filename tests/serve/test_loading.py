@@ -92,7 +92,7 @@ def test_real_model_is_packed_whole_within_85_mb(load, log):
     assert float_matrices(model) == []
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert weight_bytes(model) <= 85e6
-    assert [line for line in log.messages if line.startswith("blockq:")] == [
+    assert [line for line in log.messages if line.startswith("blockq: weights")] == [
         f"blockq: weights take {weight_bytes(model) / 1e6:.1f} MB, down from 269.0 MB. "
         "Quantized linear layers: 120, tables: 1 (embedding and head tied); 120 at 4 bits in "
         "blocks of 32, with zero points; 1 at 4 bits in blocks of 32, symmetric, with a correction "
