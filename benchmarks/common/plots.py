@@ -53,6 +53,7 @@ def engine(report: Report) -> Figure:
     times = {
         method: [engines[m][method]["gpu_ms"][b] if method in engines[m] else 0 for m, b in cases]
         for method in ("blockq", "vllm-4bit", "bf16")
+        if any(method in methods for methods in engines.values())
     }
     _grouped_bars(axes, [f"{model}\nbatch {batch}" for model, batch in cases], times)
     axes.tick_params("x", labelsize=6)

@@ -79,7 +79,7 @@ def start_engine(model: str, method: str, saturated: bool) -> Any:
             enable_prefix_caching=False,
             compilation_config={"cudagraph_capture_sizes": list(batches_of(model))},
             # Several engines share the card, so none may size its cache by what is free.
-            kv_cache_memory_bytes=(10 if saturated else 5 if model in HYBRIDS else 2) << 30,
+            kv_cache_memory_bytes=(10 if saturated else 5) << 30,
             gpu_memory_utilization=0.05,
             **arguments,
         )
