@@ -52,6 +52,7 @@ _DRAFT_COUNTS = (
     "mtp_num_hidden_layers",
 )
 
+GPT_OSS = "gpt_oss"  # the one family whose experts may have biases and alternating rows
 LANGUAGE_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
 
 

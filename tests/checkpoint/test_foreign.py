@@ -247,7 +247,7 @@ def without(suffix):
         ("awq", {"version": "gemv"}, "'gemv', a layout"),
         ("awq", {"bits": 8}, "codes of 8 bits"),
         ("awq", setting("act.scales", lambda _: torch.ones(64)), "a scaled activation"),
-        ("packed", scheme({"type": "float"}), "NVFP4 or MXFP4"),
+        ("packed", scheme({"type": "float", "group_size": 64}), "neither NVFP4 nor MXFP4"),
         ("packed", scheme({"num_bits": 3}), "codes of 3 bits"),
         ("packed", scheme({"group_size": 16}), "none of the config_groups .* fit"),
         ("packed", scheme({"symmetric": False}), "lacks the tensor weight_zero_point"),

@@ -5,13 +5,20 @@ from fnmatch import fnmatchcase
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from blockq_kernels import dequantize, embedding, linear, pack, quantize
 from blockq_kernels.format import Format
 from support.decoding import decode, matrix_in
 from support.ort_runner import run_operator
-from support.tiny_models import REAL_MODEL, read_tensors, save_tiny, tiny_model, write_tensors
+from support.tiny_models import (
+    REAL_MODEL,
+    read_tensors,
+    save_as,
+    save_tiny,
+    tiny_model,
+    write_tensors,
+)
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.convert.driver import quantize_checkpoint
 from vllm_blockq.recipe import Recipe
@@ -105,8 +112,9 @@ def test_a_tower_stays_in_float_and_transposed_stacks_are_turned(tmp_path):
     assert {name for name in tensors if ".visual." in name} <= checkpoint.floats.keys()
 
 
-def test_interleaved_experts_are_refused_unless_skipped(tmp_path):
-    source = save_tiny(tmp_path / "float", "gpt_oss", **ONE_LAYER, **ROUTED)
+def test_experts_with_biases_are_refused_outside_gpt_oss(tmp_path):
+    auto, family = AutoModelForTokenClassification, "openai_privacy_filter"
+    source = save_as(tmp_path / "float", auto, family, **ONE_LAYER, **ROUTED)
     with pytest.raises(ValueError, match=r"cannot store the experts in model\.layers\.0\.mlp\.exp"):
         convert(source)
     assert "model.layers.0.mlp.experts.down_proj" in convert(source, skip=["*.experts.*"]).floats

@@ -15,7 +15,7 @@ import torch
 
 from engine.checks import ROOT
 from engine.offline import TRACED
-from support import foreign
+from support import foreign, fp4
 from support.tiny_models import save_tiny, store
 
 pytestmark = [
@@ -63,6 +63,8 @@ MODELS = {
     "gptq experts, reordered": lambda _: foreign.ROOT / "gptq_moe",
     "awq": lambda _: foreign.ROOT / "awq",
     "olive, tied": lambda _: foreign.ROOT / "olive_tied",
+    "gpt-oss": fp4.save_gpt_oss,  # rank 1 starts in the middle of a block
+    "nvfp4": lambda _: fp4.ROOT / "compressed_nvfp4_experts_fp8_attention",
 }
 CASES = {
     "pipeline-float": ("float", PIPELINE),
@@ -83,6 +85,11 @@ CASES = {
     "expert-float": ("float experts", EXPERT),
     "expert-stored": ("stored experts, odd", EXPERT),
     "expert-gptq": ("gptq experts, reordered", EXPERT),
+    "pipeline-gpt-oss": ("gpt-oss", PIPELINE),
+    "tensor-gpt-oss": ("gpt-oss", TENSOR),
+    "expert-gpt-oss": ("gpt-oss", EXPERT),
+    "tensor-nvfp4": ("nvfp4", TENSOR),
+    "expert-nvfp4": ("nvfp4", EXPERT),
 }
 
 

@@ -131,7 +131,7 @@ def packed_layers(load, stored, **arguments):
     return [name for name in held if name.endswith("_packed")]
 
 
-@pytest.mark.parametrize("name", FAMILIES | MORE)
+@pytest.mark.parametrize("name", [name for name in FAMILIES | MORE if name != "gpt_oss"])
 def test_each_family(load, tmp_path, name):
     family = in_whole_blocks(name)
     stored = store(family.save(tmp_path / "float"))
@@ -164,8 +164,10 @@ def test_a_checkpoint_without_the_base_models_prefix(load, tmp_path):
     assert len(packed_layers(load, store(source, {"skip": ["*.c_fc"]}))) == 6
 
 
-def test_experts_that_blockq_leaves_in_float(load, tmp_path):
+def test_gpt_oss_needs_its_experts_left_in_float(load, tmp_path):
     source = Family("gpt_oss", False, WHOLE | STACKED).save(tmp_path / "float")
+    with pytest.raises(ValueError, match="cannot export gpt-oss's quantized experts"):
+        packed_layers(load, store(shutil.copytree(source, tmp_path / "whole")))
     assert len(packed_layers(load, store(source, {"skip": ["*.experts.*"]}))) == 4
 
 

@@ -243,14 +243,9 @@ def test_gate_that_the_transformers_backend_would_replace_is_refused(load, tmp_p
         load(save_tiny(tmp_path, "qwen3_moe"), model_impl="transformers")
 
 
-@pytest.mark.parametrize(
-    ("implementation", "message"),
-    [
-        ("auto", "cannot run the layout of GptOssRoutedExperts"),
-        ("transformers", "cannot quantize model.layers.0.mlp.experts.gate_up_proj"),
-    ],
-)
-def test_gpt_oss_is_refused(load, tmp_path, implementation, message):
+def test_gpt_oss_is_refused_on_the_backend(load, tmp_path):
     save_tiny(tmp_path, "gpt_oss", tied=False, num_local_experts=4, num_experts_per_tok=2)
-    with pytest.raises(ValueError, match=message):
-        load(tmp_path, model_impl=implementation)
+    with pytest.raises(
+        ValueError, match=r"cannot quantize model.layers.0.mlp.experts.gate_up_proj"
+    ):
+        load(tmp_path, model_impl="transformers")

@@ -132,8 +132,8 @@ assert set(op_registry_oot) == {"VocabParallelEmbedding", "ParallelLMHead"}
 
 def test_quantized_checkpoint_is_refused_only_when_blockq_is_asked_for(configure, tmp_path):
     path = save_tiny(tmp_path) / "config.json"
-    fp4 = {"quant_method": "mxfp4"}
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": fp4}))
-    with pytest.raises(ValueError, match=r"already quantized with mxfp4.*leave out --quantization"):
+    other = {"quant_method": "hqq"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": other}))
+    with pytest.raises(ValueError, match=r"already quantized with hqq.*leave out --quantization"):
         configure(tmp_path)
-    assert plugin_config.BlockqConfig.override_quantization_method(fp4, None) is None
+    assert plugin_config.BlockqConfig.override_quantization_method(other, None) is None

@@ -103,6 +103,14 @@ FAMILIES = {
         | {"scoring_func": "sigmoid", "rope_parameters": _YARN},
         floats=(".gate.", ".W_U"),  # vLLM dequantizes kv_b_proj into W_UK_T and W_UV to decode
     ),
+    "gpt_oss": Family(
+        "gpt_oss",
+        tied=False,
+        settings={"num_local_experts": _EXPERTS, "num_experts_per_tok": _EXPERTS}
+        | {"intermediate_size": 96, "swiglu_limit": 1.5}  # which many values pass
+        | _WINDOW,
+        floats=(".router", "_bias"),
+    ),
     "qwen3_5": Family(
         "qwen3_5_text",
         settings={"layer_types": ["linear_attention", "full_attention"]}

@@ -30,7 +30,8 @@ def round_matrices(model, stays_float, **format):
         if weight.ndim > 1 and not stays_float(name):
             module = model.get_submodule(name.rpartition(".")[0])
             is_head = weight is head or (is_tied and isinstance(module, torch.nn.Embedding))
-            matrix = matrices[name] = weight.T if isinstance(module, Conv1D) else weight
+            is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+            matrix = matrices[name] = weight.mT if is_transposed else weight
             matrix.copy_(rounded(matrix.contiguous(), is_head=is_head, **format))
     return matrices
 

@@ -147,19 +147,20 @@ class LayerFit:
         def into_up(_: int, own: Routes) -> Inputs:
             return inputs[own.tokens].weighed(own.weights)
 
-        def into_down(rounded: Tensor, original: Tensor, number: int, own: Routes) -> Inputs:
-            x = inputs[own.tokens]
-            sums = x.quantized @ rounded[number].T, x.original @ original[number].T
+        def into_down(experts: list[int], rounded: Tensor, number: int, own: Routes) -> Inputs:
+            x, expert = inputs[own.tokens], experts[number]
+            bias = self._floats[f"{up.parameter}_bias"][expert] if layer.has_bias else 0
+            sums = x.quantized @ rounded[number].T + bias, x.original @ ups[expert].T + bias
             return Inputs(*map(activate, sums)).weighed(own.weights)
 
         size = min(_experts_at_once(ups), _experts_at_once(downs))
         for start in range(0, len(routes), size):
             experts = list(routes)[start : start + size]
-            own, original = [routes[expert].split() for expert in experts], ups[experts]
+            own = [routes[expert].split() for expert in experts]
             modules = [up.modules[expert] for expert in experts]
-            chosen, rounded = self._better(modules, original, own, into_up, plain)
+            chosen, rounded = self._better(modules, ups[experts], own, into_up, plain)
             modules = [down.modules[expert] for expert in experts]
-            into = partial(into_down, rounded, original)
+            into = partial(into_down, experts, rounded)
             fitted |= chosen | self._better(modules, downs[experts], own, into, plain)[0]
         return fitted
 

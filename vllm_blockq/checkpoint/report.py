@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from blockq_kernels.format import FLOAT_TYPES
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.settings import settings_in
 from vllm_blockq.checkpoint.manifest import Manifest
@@ -19,7 +20,11 @@ def describe(checkpoint: Checkpoint) -> Report:
     modules = {name: checkpoint.headers(name) for name in checkpoint.modules}
     floats = {name: checkpoint.folder.stored_headers(name) for name in checkpoint.floats}
     version = settings_in(checkpoint.folder).get("format_version")
-    return report_of(checkpoint.method, version, checkpoint.manifest, modules, floats)
+    report = report_of(checkpoint.method, version, checkpoint.manifest, modules, floats)
+    in_fp4 = set(checkpoint.in_fp4)
+    for entry in (entry for entry in report["modules"] if entry["name"] in in_fp4):
+        entry |= {"bits": 4, "codes": "e2m1"}
+    return report
 
 
 def report_of(
@@ -60,8 +65,8 @@ def report_of(
 
 
 def scales_dtype(module: Sequence[Header]) -> torch.dtype:
-    """Tell it from the tensors that store a module, whose first floats are the scales."""
-    return next(header.dtype for header in module if header.dtype.is_floating_point)
+    """Tell it from the first floats among the tensors that store a module. MXFP4 has none."""
+    return next((each.dtype for each in module if each.dtype in FLOAT_TYPES), torch.bfloat16)
 
 
 def _size(weights: int, size: int) -> Report:

@@ -88,6 +88,7 @@ def _cells(entry: Report) -> tuple[str, ...]:
     format = entry["dtype"]
     if "bits" in entry:
         format = f"{entry['bits']} bits, block {entry['block_size']}"
+        format += ", FP4" if "codes" in entry else ""
         format += ", symmetric" if entry["symmetric"] else ""
         format += f", rank {entry['rank']}" if entry["rank"] else ""
         format += ", reordered" if entry["column_order"] else ""

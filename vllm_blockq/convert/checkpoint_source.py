@@ -24,6 +24,7 @@ from vllm_blockq.convert.output.companions import Companions
 from vllm_blockq.convert.source import Source, Weight
 from vllm_blockq.modules import (
     EXPERT,
+    GPT_OSS,
     STACKS,
     TABLES,
     Role,
@@ -105,7 +106,7 @@ class CheckpointSource(Source):
         return Companions.of(self.checkpoint)
 
     def report(self) -> None:
-        self.checkpoint.warn_of_dropped(logger)
+        self.checkpoint.warn_of_changes(logger)
 
     def importance(self, module: str, weight: Tensor) -> Tensor | None:
         return importance_of(module, weight, self)
@@ -171,7 +172,7 @@ class CheckpointSource(Source):
             count, rows, columns = place.shape
             if _lies_transposed(place.layer):
                 rows, columns = columns, rows
-            expected = rows // len(STACKS[_leaf(place)]), columns
+            expected = rows // len(_projections(place)), columns
             if int(expert["number"]) >= count:
                 raise ValueError(
                     f"{self._name} has an unknown tensor {tensor}: its config.json gives "
@@ -191,7 +192,7 @@ class CheckpointSource(Source):
             if expert := _stacked_on_loading(tensor, place):
                 stacks[place].add((expert["layer"], expert["projection"]))
         for place, projections in stacks.items():
-            if len(projections) < len(STACKS[_leaf(place)]):
+            if len(projections) < len(_projections(place)):
                 missing.append(f"for one half of {place.parameter}")
             for layer, projection in sorted(projections):
                 names = (f"{layer}.{n}.{projection}.weight" for n in range(place.shape[0]))
@@ -282,12 +283,13 @@ class CheckpointSource(Source):
 
     def _stack(self, tensor: str, name: str, place: Place) -> Weight:
         layer = place.layer
-        if getattr(layer, "has_bias", False) or not getattr(layer, "is_concatenated", True):
+        is_unusual = getattr(layer, "has_bias", False) or _is_interleaved(layer)
+        if is_unusual and self.model.config.model_type != GPT_OSS:  # vLLM could not load them
             return Weight(name, Role.LINEAR, is_storable=False)
         is_transposed = _lies_transposed(layer) ^ (self._headers[tensor].shape != place.shape)
         experts = name.rpartition(".")[0].removesuffix(".experts") + ".experts"
         role = Role.EXPERT_DOWN if is_down_projection(place.parameter) else Role.EXPERT_UP
-        return Weight(name, role, experts, is_transposed, STACKS[_leaf(place)])
+        return Weight(name, role, experts, is_transposed, _projections(place))
 
 
 def _lies_transposed(experts: nn.Module) -> bool:
@@ -296,6 +298,15 @@ def _lies_transposed(experts: nn.Module) -> bool:
         return bool(getattr(experts, "is_transposed", False))
     up, down = experts.get_parameter("gate_up_proj"), experts.get_parameter("down_proj")
     return up.shape[1] != 2 * down.shape[2]
+
+
+def _is_interleaved(experts: nn.Module) -> bool:
+    return not getattr(experts, "is_concatenated", True)
+
+
+def _projections(stack: Place) -> tuple[str, ...]:
+    """Name each expert's modules. Gate and up rows that alternate stay in one."""
+    return (_leaf(stack),) if _is_interleaved(stack.layer) else STACKS[_leaf(stack)]
 
 
 def _leaf(place: Place) -> str:

@@ -20,7 +20,7 @@ class Weight(Module):
 
     is_transposed: bool = False
     stacked: tuple[str, ...] = ()  # the projections that it holds for each expert
-    is_storable: bool = True  # not experts that are interleaved or have biases
+    is_storable: bool = True  # not experts that lie in a way of their own
 
     def matrices(self, tensor: Tensor) -> dict[str, Tensor]:
         """Split the tensor into [N, K] views, by the names that they are stored under."""
@@ -41,7 +41,7 @@ class Source(ABC):
     config: dict[str, Any]  # for the output
     weights: dict[str, Weight]  # by tensor: those that the recipe may quantize
     modules: Collection[str] = ()  # that a pattern may name beside those
-    is_quantized: bool  # by another tool, so that `weights` holds only its FP8 and float tables
+    is_quantized: bool  # by another tool, so that `weights` holds only what that left to us
     config_ties: bool
     has_head: bool
     tied_table: str | None  # the embedding that is stored once, for the head too

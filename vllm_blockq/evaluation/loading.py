@@ -1,6 +1,7 @@
 """A folder's tokenizer and model, loaded by transformers, with each fault in one line."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from transformers import AutoTokenizer
 from transformers.utils import logging
 
 import vllm_blockq.hf  # noqa: F401
+from blockq_kernels import dequantize
 from vllm_blockq.checkpoint.folder import CONFIG, INDEX, Folder, read_json
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.convert.architecture import parsed_config
@@ -20,6 +22,7 @@ from vllm_blockq.convert.output.companions import copy_files, is_text_setting
 from vllm_blockq.convert.output.copies import is_weights
 from vllm_blockq.convert.output.listing import fetch_files, list_files
 from vllm_blockq.evaluation.deferred import DeferredTensor
+from vllm_blockq.modules import EXPERT, GPT_OSS
 
 
 def load_tokenizer(folder: Folder, trust_remote_code: bool) -> Any:
@@ -40,8 +43,9 @@ def load_model(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     folder = checkpoint.folder
     # Tensors of another shape are refused here, by name.
     options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    if folder.decoders:
+    if folder.decoders or checkpoint.in_fp4:
         tensors = {name: _deferred_if_decoded(folder, name) for name in checkpoint.floats}
+        tensors |= _fp4_weights(checkpoint, dtype)
         config = parsed_config(kind.config_class, checkpoint.config)
         model, report = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
     else:
@@ -62,6 +66,25 @@ def _deferred_if_decoded(folder: Folder, tensor: str) -> torch.Tensor:
     shape, dtype = folder.headers[tensor]
     like = torch.empty(shape, dtype=dtype, device="meta")
     return DeferredTensor(like, partial(folder.read, tensor))
+
+
+def _fp4_weights(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Decode them. transformers takes gpt-oss's experts only as stacks, and transposed."""
+
+    def decoded(name: str) -> torch.Tensor:
+        return dequantize(checkpoint.matrix(name).to(dtype=torch.float32)).to(dtype)
+
+    weights, stacks = {}, defaultdict(list)
+    for name in checkpoint.in_fp4:
+        if checkpoint.config.get("model_type") == GPT_OSS and (expert := EXPERT.fullmatch(name)):
+            stacks[f"{expert['layer']}.{expert['projection']}"].append(
+                (int(expert["number"]), name)
+            )
+        else:
+            weights[f"{name}.weight"] = decoded(name)
+    for stack, experts in stacks.items():
+        weights[stack] = torch.stack([decoded(name).T for _, name in sorted(experts)])
+    return weights
 
 
 @contextmanager

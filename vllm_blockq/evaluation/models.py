@@ -14,9 +14,9 @@ from vllm_blockq.evaluation.loading import load_model, load_tokenizer
 
 def open_original(folder: Folder) -> Checkpoint:
     original = open_checkpoint(folder)
-    if original.modules:
+    if len(original.modules) > len(original.in_fp4):
         raise ValueError(
-            f"--against takes the float or FP8 original, and {folder.name} is quantized."
+            f"--against takes the float, FP8 or FP4 original, and {folder.name} is quantized."
         )
     return original
 

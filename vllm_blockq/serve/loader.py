@@ -31,10 +31,18 @@ from blockq_kernels.format import Format
 from vllm_blockq.activations import ActivationWidth
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.manifest import METHOD, Manifest
-from vllm_blockq.modules import HEAD, Module, Role, config_ties, is_pooling_head, tied_table
+from vllm_blockq.modules import (
+    GPT_OSS,
+    HEAD,
+    Module,
+    Role,
+    config_ties,
+    is_pooling_head,
+    tied_table,
+)
 from vllm_blockq.plan import Plan, check_options, check_patterns, plan
 from vllm_blockq.recipe import Recipe
-from vllm_blockq.serve import cache_key, fusion
+from vllm_blockq.serve import cache_key, fusion, gpt_oss
 from vllm_blockq.serve.config import BlockqConfig
 from vllm_blockq.serve.download import stored_headers
 from vllm_blockq.serve.drafts import method_for_draft
@@ -148,6 +156,7 @@ class ModelLoad:
         self._has_other_stages = is_split and model.runner_type != "draft"
         self._embeddings: list[Module] = []  # a head may be tied to the first
         self._has_met_experts = False
+        self._is_gpt_oss = model.hf_config.model_type == GPT_OSS
         self._device = engine.device_config.device
         self._readers = models.WeightReaders(engine)
         config.load = self
@@ -166,6 +175,8 @@ class ModelLoad:
     def prepare(self, model: nn.Module) -> None:
         """Make a built model ready for its weights."""
         weights.prepare_audit(model)
+        if self._is_gpt_oss:
+            gpt_oss.take_over_loading(model)
         for layer in model.modules():
             if isinstance(method := method_of(layer), BlockqLinearMethod):
                 method.expect_weights(layer)
@@ -227,6 +238,8 @@ class ModelLoad:
         if first is None or second is None:
             return None
         self._readers.require_packable_experts()
+        if self._is_gpt_oss:
+            gpt_oss.make_plain(layer, self._model_config.hf_config)
         method = StoredExpertsMethod if self._brings_codes(up[0]) else BlockqExpertsMethod
         return method(layer, (first, second), self._width(prefix), self._dummy)
 
@@ -354,5 +367,5 @@ def _read_foreign(config: BlockqConfig, engine: VllmConfig) -> Checkpoint:
     config.manifest = checkpoint.manifest
     shapes = {name: header.shape for name, header in checkpoint.float_headers().items()}
     config.names = CheckpointNames(shapes)
-    checkpoint.warn_of_dropped(logger)
+    checkpoint.warn_of_changes(logger)
     return checkpoint

@@ -214,23 +214,22 @@ def logprobs_with(source, decoded):
         return model(PROMPT).logits[0].log_softmax(-1)
 
 
-def make(name):
-    family, changes, tool = FIXTURES[name]
+def make(out, family, changes, tool):
     with TemporaryDirectory() as scratch:
         os.chdir(scratch)  # the tools leave logs, and record the paths that they are given
         tokenizer = save_float("float", family, **{"tied": True, "dtype": torch.bfloat16} | changes)
         decoded = tool("float", "quantized", tokenizer)
         expected = {"ids": PROMPT[0], "logprobs": logprobs_with("float", decoded)}
-        (HERE / name).mkdir(exist_ok=True)
+        out.mkdir(exist_ok=True)
         for file in Path("quantized").iterdir():
             if file.name in FILES:
-                shutil.copyfile(file, HERE / name / file.name)
+                shutil.copyfile(file, out / file.name)
         os.chdir(HERE)
     for key in {f"model.layers.{module}.weight" for module in SAMPLED} & decoded.keys():
         expected[key] = decoded[key].contiguous()
-    save_file(expected, HERE / name / "expected")
+    save_file(expected, out / "expected")
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        make(name)
+        make(HERE / name, *FIXTURES[name])

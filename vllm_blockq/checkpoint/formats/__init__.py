@@ -11,6 +11,7 @@ from vllm_blockq.checkpoint.formats import (
     compressed_tensors,
     gptq,
     modelopt,
+    mxfp4,
     olive,
     plain_fp8,
 )
@@ -30,6 +31,7 @@ SOURCE_FORMATS: dict[str, type[SourceFormat]] = {
     "fbgemm_fp8": plain_fp8.PlainFp8,
     "mxfp8": plain_fp8.PlainFp8,
     "modelopt": modelopt.ModelOpt,
+    "mxfp4": mxfp4.Mxfp4,
 }
 _USE_ORIGINAL = "Use the float or FP8 original."
 _ADVICE = {
@@ -37,7 +39,6 @@ _ADVICE = {
         "Its NF4 and outlier columns are no blocks of integers. Use the model that it was made "
         "from, or save it from transformers after model.dequantize()."
     ),
-    "mxfp4": "Its weights are 4-bit floats, which blockq's kernels do not decode.",
 }
 
 

@@ -18,9 +18,9 @@ from reprlib import repr as brief
 from blockq_kernels.format import split_bytes
 from vllm_blockq.checkpoint.formats.awq import Awq
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
-from vllm_blockq.checkpoint.formats.foreign import Parts
 from vllm_blockq.checkpoint.formats.gptq import Gptq
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, bytes_of, require_width
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.rules import EXPRESSION
 from vllm_blockq.checkpoint.formats.settings import (
     Settings,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from blockq_kernels.format import FLOAT_TYPES, join_bytes, middle_code, split_bytes
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
-from vllm_blockq.checkpoint.formats.foreign import Parts
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, bytes_of
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.settings import (
     Settings,
     flag,

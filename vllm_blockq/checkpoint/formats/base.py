@@ -33,6 +33,7 @@ class Checkpoint:
         self.floats: dict[str, Header] = folder.headers
         self.manifest = Manifest({}, tied_table=None, options={})
         self.dropped: Sequence[str] = ()  # the tensors that only quantized activations need
+        self.in_fp4: Sequence[str] = ()  # the modules whose codes are widened to 8-bit integers
 
     @property
     def modules(self) -> Mapping[str, MatrixHeader]:
@@ -78,7 +79,13 @@ class Checkpoint:
         decoders = self.folder.decoders
         return not self.modules or all(m in decoders or f"{m}.weight" in decoders for m in modules)
 
-    def warn_of_dropped(self, logger: Logger) -> None:
+    def warn_of_changes(self, logger: Logger) -> None:
+        if self.in_fp4:
+            logger.warning(
+                "blockq: %d modules in FP4, such as %s, become 8-bit integers of the same values, "
+                "which take twice the bytes.",
+                *(len(self.in_fp4), min(self.in_fp4)),
+            )
         if self.dropped:
             logger.warning(
                 "blockq: %d scales of activations, such as %s, are dropped: only the weights carry "

@@ -1,4 +1,4 @@
-"""compressed-tensors, from llm-compressor: integers, and FP8 as `fp8.py` has it.
+"""compressed-tensors, from llm-compressor: integers, and what `fp8.py` and `fp4.py` have.
 
     weight_packed      [N, K * bits / 32]       packed along K, with N and K in weight_shape
     weight             [N, K]                   or else signed bytes, at any width
@@ -19,7 +19,8 @@ from torch import Tensor
 from blockq_kernels.format import FLOAT_TYPES, ceil_div, join_bytes, middle_code, split_bytes
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint
-from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, Parts, module_names
+from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, module_names
+from vllm_blockq.checkpoint.formats.fp4 import Fp4
 from vllm_blockq.checkpoint.formats.fp8 import ROW, TENSOR, Tile
 from vllm_blockq.checkpoint.formats.groups import (
     Grouping,
@@ -28,6 +29,7 @@ from vllm_blockq.checkpoint.formats.groups import (
     is_reordered,
     require_width,
 )
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.rules import Rules
 from vllm_blockq.checkpoint.formats.settings import (
     WHOLE_ROW,
@@ -48,7 +50,14 @@ _LAYOUTS = (
     "float-quantized",
     "mxfp8-quantized",
     "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
 )
+_GLOBAL = "weight_global_scale"
+_FP4 = {  # by the strategy and the group size
+    ("tensor_group", 16): Fp4(_PACKED, "weight_scale", _GLOBAL, divides=True),
+    ("group", 32): Fp4(_PACKED, "weight_scale"),
+}
 _INTEGERS = (torch.int32, torch.int64)
 _CLASSES = {"Embedding": True, "Linear": False}  # whether a module of that class is an embedding
 
@@ -62,22 +71,32 @@ class _Scheme:
     scatters: bool  # a group's columns over the row, as its g_idx says
 
     @classmethod
-    def parse(cls, group: Settings) -> Self | None:
+    def parse(cls, group: Settings) -> Self | Fp4 | None:
         """Parse a config group, or give None if it leaves its modules' weights in float."""
         if not (weights := section(group, "weights")):
             return None
         kind, bits = str(weights.get("type", "int")).lower(), weights["num_bits"]
         symmetric = flag(weights, "symmetric") is not False
-        if (kind, bits) == ("float", 4):
-            raise ValueError("its weights are NVFP4 or MXFP4, and blockq reads integers and FP8")
         if kind == "int":
             require_width(bits)
-        elif (kind, bits, symmetric) != ("float", 8, True):
-            raise ValueError("its weights are neither integers nor symmetric FP8")
+        elif kind != "float" or bits not in (4, 8) or not symmetric:
+            raise ValueError("its weights are neither integers nor symmetric FP8 or FP4")
         require_layout(group, ["format"], *_LAYOUTS)
         refuse_features(weights, dynamic="scales that are computed as it runs")
+        if (kind, bits) == ("float", 4):
+            return _fp4(weights)
         scatters = str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
         return cls(bits, kind == "float", symmetric, _tile(weights), scatters)
+
+
+def _fp4(weights: Settings) -> Fp4:
+    strategy, size = str(weights.get("strategy")).lower(), group_size(weights, "group_size")
+    if size is None or (strategy, size) not in _FP4:
+        raise ValueError(
+            f"its 4-bit floats have the strategy {strategy!r} and a group_size of {size}, which is "
+            "neither NVFP4 nor MXFP4"
+        )
+    return _FP4[strategy, size]
 
 
 def _tile(weights: Settings) -> Tile:
@@ -98,7 +117,7 @@ def _tile(weights: Settings) -> Tile:
 
 
 class CompressedTensors(IntegerFormat):
-    SUFFIXES = (_PACKED, "weight_shape", "weight_scale", _ZEROS, _INDEX)
+    SUFFIXES = (_PACKED, "weight_shape", "weight_scale", _ZEROS, _INDEX, _GLOBAL)
     GROUP_INDEX = _INDEX
 
     def __init__(self, settings: Settings) -> None:
@@ -135,6 +154,15 @@ class CompressedTensors(IntegerFormat):
                     parts, tensors={**parts.tensors, _BYTES: f"{name}.{_BYTES}"}
                 )
         return modules
+
+    def reader(self, parts: Parts) -> IntegerFormat | Fp4:
+        is_in_bytes = _PACKED in parts and parts.header(_PACKED).dtype == torch.uint8
+        if not (is_in_bytes or _GLOBAL in parts):
+            return self
+        kinds = [scheme for scheme in self._targeting(parts.owner) if isinstance(scheme, Fp4)]
+        if not kinds:
+            raise ValueError("its tensors are those of FP4, and its settings do not say so")
+        return max(kinds, key=lambda kind: bool(kind.global_scale) == (_GLOBAL in parts))
 
     def grouping(self, parts: Parts) -> Grouping:
         parts.require_whole_zeros(_ZEROS)
@@ -182,10 +210,14 @@ class CompressedTensors(IntegerFormat):
         scales = for_each_row(parts.read("weight_scale"))
         return Values(codes, scales, None if zeros is None else for_each_row(zeros))
 
-    def _schemes(self, module: str, is_float: bool) -> list[_Scheme]:
+    def _targeting(self, module: str) -> list[_Scheme | Fp4]:
         named = [scheme for _, scheme in self._rules.of(module)]
         others = (s for for_table, s in self._strays if for_table in (None, is_embedding(module)))
-        return [scheme for scheme in named or others if scheme.is_float == is_float]
+        return named or list(others)
+
+    def _schemes(self, module: str, is_float: bool) -> list[_Scheme]:
+        schemes = (each for each in self._targeting(module) if isinstance(each, _Scheme))
+        return [scheme for scheme in schemes if scheme.is_float == is_float]
 
     def _scheme(self, parts: Parts, rows: int, columns: int) -> _Scheme:
         scales = parts.header("weight_scale").shape

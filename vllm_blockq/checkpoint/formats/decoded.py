@@ -62,20 +62,6 @@ class DecodedCheckpoint(Checkpoint):
         self.manifest = replace(self.manifest, modules=modules, tied_table=table)
 
 
-class Fp8Format(SourceFormat):
-    """A format that has FP8 weights, and no others but floats."""
-
-    def open(self, folder: Folder, method: str) -> Checkpoint:
-        checkpoint = DecodedCheckpoint(folder, method, self)
-        if not checkpoint.folder.decoders:
-            raise ValueError(
-                f"config.json says that {folder.name} is quantized with {method}, and it holds no "
-                "FP8 tensor."
-            )
-        checkpoint.complete({}, {})
-        return checkpoint
-
-
 def _refuse_presharded(folder: Folder) -> None:
     """In FP8 alone, MiMo-V2 keeps each rank's query, key and value together, and scales them so."""
     family = f"{folder.config.get('model_type')} {folder.config.get('architectures')}"

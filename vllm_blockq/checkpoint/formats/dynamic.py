@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from blockq_kernels.format import ceil_div
 from vllm_blockq.checkpoint.folder import Folder
-from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, Parts, module_names
+from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, module_names
 from vllm_blockq.checkpoint.formats.groups import Grouping
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.rules import EXPRESSION, Rules
 from vllm_blockq.checkpoint.formats.settings import WHOLE_ROW, Settings, section
 

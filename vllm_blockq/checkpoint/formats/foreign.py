@@ -1,9 +1,8 @@
-"""Checkpoints of other tools' integer codes, read with no second rounding."""
+"""Checkpoints of other tools' integer or FP4 codes, read with no second rounding."""
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from typing import ClassVar
 
 import torch
@@ -14,7 +13,9 @@ from blockq_kernels.slicing import stack
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint, SourceFormat
 from vllm_blockq.checkpoint.formats.decoded import DecodedCheckpoint
+from vllm_blockq.checkpoint.formats.fp4 import Fp4
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, stacked_header
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.settings import carrying_over
 from vllm_blockq.checkpoint.shards import Header
 from vllm_blockq.modules import is_embedding, is_head
@@ -22,61 +23,16 @@ from vllm_blockq.modules import is_embedding, is_head
 _FUSED_MLP = ("phi3", "glm", "glm4")
 
 
-@dataclass(frozen=True)
-class Parts:
-    """The tensors of one quantized module, by their suffixes."""
-
-    folder: Folder
-    owner: str  # the name that the checkpoint's own config knows the module by
-    tensors: Mapping[str, str]
-    within: tuple[int, slice] | None = None  # its expert and its rows, if the tensors are stacks
-
-    def __contains__(self, suffix: str) -> bool:
-        return suffix in self.tensors
-
-    def header(self, suffix: str) -> Header:
-        if suffix not in self:
-            raise ValueError(f"it lacks the tensor {suffix}")
-        shape, dtype = self.folder.headers[self.tensors[suffix]]
-        if self.within:
-            shape = (len(range(shape[1])[self.within[1]]), *shape[2:])
-        return Header(shape, dtype)
-
-    def sides(self, suffix: str) -> tuple[int, int]:
-        shape = self.header(suffix).shape
-        if len(shape) != 2 or 0 in shape:
-            raise ValueError(f"its {suffix} has the shape {list(shape)}, and must be a matrix")
-        return shape[0], shape[1]
-
-    def require(self, suffix: str, shape: tuple[int, ...], types: Collection[torch.dtype]) -> None:
-        found = self.header(suffix)
-        if found.shape != shape or found.dtype not in types:
-            raise ValueError(
-                f"its {suffix} is {found.dtype} of shape {list(found.shape)}, and must be "
-                f"{' or '.join(map(str, types))} of shape {list(shape)}"
-            )
-
-    def require_whole_zeros(self, suffix: str) -> None:
-        if suffix in self and self.header(suffix).dtype.is_floating_point:
-            raise ValueError(f"its {suffix} holds fractional zero points")
-
-    def read(self, suffix: str) -> Tensor:
-        return self.folder.read(self.tensors[suffix], self.within)
-
-
-class IntegerFormat(SourceFormat):
-    """A format of integer codes in groups. Its `ValueError`s hold only the cause."""
+class CodeFormat(SourceFormat):
+    """A format whose codes carry over. Its `ValueError`s hold only the cause."""
 
     SUFFIXES: ClassVar[tuple[str, ...]]  # of a quantized module's tensors, the codes' first
     GROUP_INDEX: ClassVar[str]  # the one that gives each column's group, under act-order
     ties_table = False  # whatever the model's own config says
+    floats_follow_recipe = False  # or else the tool has left them so on purpose
 
     @abstractmethod
-    def grouping(self, parts: Parts) -> Grouping:
-        """Check the module's tensors, without reading its codes or scales."""
-
-    @abstractmethod
-    def values(self, parts: Parts, grouping: Grouping) -> Values: ...
+    def reader(self, parts: Parts) -> "IntegerFormat | Fp4": ...
 
     def modules(self, folder: Folder) -> dict[str, Parts]:
         found: dict[str, dict[str, str]] = defaultdict(dict)
@@ -99,10 +55,24 @@ class IntegerFormat(SourceFormat):
         return self.ties_table or None
 
 
+class IntegerFormat(CodeFormat):
+    """A format of integer codes in groups."""
+
+    @abstractmethod
+    def grouping(self, parts: Parts) -> Grouping:
+        """Check the module's tensors, without reading its codes or scales."""
+
+    @abstractmethod
+    def values(self, parts: Parts, grouping: Grouping) -> Values: ...
+
+    def reader(self, parts: Parts) -> "IntegerFormat | Fp4":
+        return self
+
+
 class _ForeignCheckpoint(DecodedCheckpoint):
     """Opening one checks every module, and reads no codes or scales."""
 
-    def __init__(self, folder: Folder, method: str, source: IntegerFormat) -> None:
+    def __init__(self, folder: Folder, method: str, source: CodeFormat) -> None:
         super().__init__(folder, method, source)
         self._source = source
         with carrying_over(folder.name):
@@ -110,12 +80,13 @@ class _ForeignCheckpoint(DecodedCheckpoint):
         if not (self._parts or self.folder.decoders):
             raise ValueError(
                 f"config.json says that {folder.name} is quantized with {method}, and it "
-                f"holds no {source.SUFFIXES[0]} tensor."
+                f"holds no {source.SUFFIXES[0]} tensor, and none in FP8."
             )
-        self._groupings = {}
+        self._readers, self._groupings = {}, {}
         for name, parts in self._parts.items():
             with carrying_over(name), torch.device("cpu"):
-                self._groupings[name] = source.grouping(parts)
+                self._readers[name] = source.reader(parts)
+                self._groupings[name] = self._readers[name].grouping(parts)
         members = _joined_halves(folder.config.get("model_type"), self._parts)
         self._members = {self.float_name(name): stored for name, stored in members.items()}
         modules = {
@@ -123,6 +94,9 @@ class _ForeignCheckpoint(DecodedCheckpoint):
             for name, members in self._members.items()
         }
         self.complete(modules, {n: parts.tensors.values() for n, parts in self._parts.items()})
+        self.in_fp4 = [
+            name for name, own in self._members.items() if isinstance(self._readers[own[0]], Fp4)
+        ]
 
     def matrix(self, name: str) -> QuantizedMatrix:
         with carrying_over(name), torch.device("cpu"):
@@ -135,6 +109,11 @@ class _ForeignCheckpoint(DecodedCheckpoint):
         members = (self._parts[member] for member in self._members[name])
         return [parts.header(suffix) for parts in members for suffix in parts.tensors]
 
+    def follows_recipe(self, modules: Iterable[str]) -> bool:
+        if self._source.floats_follow_recipe:
+            return self.modules.keys().isdisjoint(m.removesuffix(".weight") for m in modules)
+        return super().follows_recipe(modules)
+
     def is_filler(self, tensor: str) -> bool:
         """Tell the bias of zeros that AutoGPTQ gives every quantized module that has none."""
         name, _, suffix = tensor.rpartition(".")
@@ -143,7 +122,7 @@ class _ForeignCheckpoint(DecodedCheckpoint):
     def _stored_matrix(self, name: str) -> QuantizedMatrix:
         grouping = self._groupings[name]
         order = self._stored_order(name) if grouping.format.reordered else None
-        return grouping.matrix(self._source.values(self._parts[name], grouping), order)
+        return grouping.matrix(self._readers[name].values(self._parts[name], grouping), order)
 
     def _stored_order(self, name: str) -> Tensor:
         """Sort the columns by group, stably, so that equal groups give equal orders."""

@@ -88,7 +88,11 @@ def _widened(codes: Tensor) -> Tensor:
 
 def fp8_weights(folder: Folder, tiles_of: Callable[[str], Collection[Tile]]) -> dict[str, Decoder]:
     """Check each FP8 tensor's scales against the tiles that the settings allow for its module."""
-    coded = [name for name, header in folder.headers.items() if header.dtype in FP8_TYPES]
+    coded = [
+        name
+        for name, header in folder.headers.items()
+        if header.dtype in FP8_TYPES and not name.endswith(".weight_scale")  # which is NVFP4's
+    ]
     weights: dict[str, Decoder] = {}
     dtype = _model_dtype(folder)
     for tensor in coded:

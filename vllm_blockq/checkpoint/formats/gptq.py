@@ -16,7 +16,6 @@ from torch import Tensor
 
 from blockq_kernels.format import FLOAT_TYPES, ceil_div, middle_code, split_bytes
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
-from vllm_blockq.checkpoint.formats.foreign import Parts
 from vllm_blockq.checkpoint.formats.groups import (
     Grouping,
     Values,
@@ -24,6 +23,7 @@ from vllm_blockq.checkpoint.formats.groups import (
     is_reordered,
     require_width,
 )
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.settings import (
     LAYOUT_KEYS,
     Settings,

@@ -1,12 +1,15 @@
-"""NVIDIA's ModelOpt, in FP8. `fp8.py` has the tensors.
+"""NVIDIA's ModelOpt, in FP8 and NVFP4. `fp8.py` and `fp4.py` have the tensors.
 
 config.json has the settings, or an older hf_quant_config.json has them under `quantization`.
 """
 
 from reprlib import repr as brief
 
-from vllm_blockq.checkpoint.formats.decoded import Fp8Format
+from vllm_blockq.checkpoint.folder import Folder
+from vllm_blockq.checkpoint.formats.foreign import CodeFormat
+from vllm_blockq.checkpoint.formats.fp4 import Fp4
 from vllm_blockq.checkpoint.formats.fp8 import MX_BLOCK, ROW, TENSOR, Tile
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.settings import Settings, section
 
 _TILES = {
@@ -15,28 +18,46 @@ _TILES = {
     "FP8_PB_WO": Tile(128, 128),
     "MXFP8": MX_BLOCK,
 }
+_NVFP4 = ("NVFP4", "W4A16_NVFP4")
+_GLOBAL = "weight_scale_2"
 
 
-class ModelOpt(Fp8Format):
+class ModelOpt(CodeFormat):
+    SUFFIXES = (_GLOBAL,)  # the others are FP8's too
+
     def __init__(self, settings: Settings) -> None:
         settings = {**settings, **section(settings, "quantization")}
         algorithms = [settings["quant_algo"]]
         if str(settings["quant_algo"]).upper() == "MIXED_PRECISION":
             layers = section(settings, "quantized_layers")
-            algorithms = [section(layers, name)["quant_algo"] for name in layers] or [*_TILES]
-        self._tiles = {_tile_of(algorithm) for algorithm in algorithms}
+            algorithms = [section(layers, n)["quant_algo"] for n in layers] or [*_TILES, *_NVFP4]
+        self._algorithms = set(map(_known, algorithms))
         _require_fp8_cache(settings)
 
-    def fp8_tiles(self, module: str) -> set[Tile]:
-        return self._tiles
+    def fp8_tiles(self, module: str) -> list[Tile]:
+        return [tile for algorithm, tile in _TILES.items() if algorithm in self._algorithms]
+
+    def modules(self, folder: Folder) -> dict[str, Parts]:
+        modules = {}
+        for name in super().modules(folder):
+            tensors = {suffix: f"{name}.{suffix}" for suffix in ("weight", "weight_scale", _GLOBAL)}
+            modules[name] = Parts(
+                folder, name, {suffix: t for suffix, t in tensors.items() if t in folder.headers}
+            )
+        return modules
+
+    def reader(self, parts: Parts) -> Fp4:
+        if self._algorithms.isdisjoint(_NVFP4):
+            raise ValueError("its tensors are those of NVFP4, and its settings do not say so")
+        return Fp4("weight", "weight_scale", _GLOBAL)
 
 
-def _tile_of(algorithm: object) -> Tile:
-    if (tile := _TILES.get(str(algorithm).upper())) is None:
+def _known(algorithm: object) -> str:
+    if (name := str(algorithm).upper()) not in (known := (*_TILES, *_NVFP4)):
         raise ValueError(
-            f"its quant_algo is {brief(algorithm)}, and blockq reads {', '.join(_TILES)}"
+            f"its quant_algo is {brief(algorithm)}, and blockq reads {', '.join(known)}"
         )
-    return tile
+    return name
 
 
 def _require_fp8_cache(settings: Settings) -> None:

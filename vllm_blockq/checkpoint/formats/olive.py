@@ -11,15 +11,15 @@ Up to 0.13 these are `MODULE.qweight` and so on. Later they follow their paramet
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
 
 from blockq_kernels.format import FLOAT_TYPES, ceil_div, split_bytes
 from vllm_blockq.checkpoint.folder import Folder
-from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, Parts
+from vllm_blockq.checkpoint.formats.foreign import IntegerFormat
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, require_width
+from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.rules import Rules
 from vllm_blockq.checkpoint.formats.settings import WHOLE_ROW, Settings, flag, section, whole_number
 from vllm_blockq.modules import is_embedding, is_head
@@ -105,15 +105,9 @@ def _unstacked(parts: Parts) -> Iterator[tuple[str, Parts]]:
     if not stack:
         yield parts.owner, parts
         return
-    shapes = {parts.header(suffix).shape[:-1] for suffix in parts.tensors}
-    is_empty = not all(parts.header(suffix).nbytes for suffix in parts.tensors)
-    if len(shapes) > 1 or len(shape := shapes.pop()) != 2 or is_empty:
-        raise ValueError(
-            f"the tensors of {parts.owner} are not stacks of the same experts and rows"
-        )
-    count, rows = shape
+    count, rows = parts.stack_sides()
     halves = {"gate_proj": slice(0, rows // 2), "up_proj": slice(rows // 2, rows)}
     whole = {stack["projection"]: slice(0, rows)}
     for expert in range(count):
         for name, run in (halves if "gate_up_proj" in whole else whole).items():
-            yield f"{stack['layer']}.{expert}.{name}", replace(parts, within=(expert, run))
+            yield f"{stack['layer']}.{expert}.{name}", parts.of_expert(expert, run)

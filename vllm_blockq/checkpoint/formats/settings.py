@@ -64,7 +64,8 @@ def float_config(config: Mapping[str, Any], tie: bool | None) -> dict[str, Any]:
 def method_of(settings: Any) -> str:
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     name = str(method or "").lower().replace("compressed_tensors", "compressed-tensors")
-    return "modelopt" if name.startswith("modelopt") else name  # vLLM adds the kind of weights
+    # vLLM adds the kind of weights to one name, and the family to another.
+    return "modelopt" if name.startswith("modelopt") else name.removeprefix("gpt_oss_")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from vllm_blockq.checkpoint.manifest import MatrixHeader
 from vllm_blockq.convert.architecture import tables_of
 from vllm_blockq.export.contents import Contents
 from vllm_blockq.export.widening import holds
-from vllm_blockq.modules import EXPERT, Module, Role, is_down_projection
+from vllm_blockq.modules import EXPERT, GPT_OSS, Module, Role, is_down_projection
 
 CODES = ((4, True), (4, False), (8, True))  # bits and symmetry, from the smallest
 GROUP_SIZES = (128, 64, 32)
@@ -50,6 +50,11 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
     choices: dict[str, Choice] = {}
     for layer, names in layers.items():
         place, is_experts = contents.places.get(names[0]), bool(EXPERT.fullmatch(names[0]))
+        if is_experts and family == GPT_OSS:
+            raise ValueError(
+                f"blockq cannot export gpt-oss's quantized experts, such as {names[0]}. "
+                "Quantize the float model with --skip '*.experts.*'."
+            )
         if place and (isinstance(place.layer, nn.Embedding) or place.layer in heads):
             choice = _floats(
                 "only some of vLLM's models take a table's codes, and none a correction"

@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, tuple[Epilogue, tuple[str, ...]]] = {
     "gelu_tanh_no_mul": (Epilogue("gelu_tanh", gated=False), ()),
     "relu2_no_mul": (Epilogue("squared_relu", gated=False), ()),
 }
-# Other subclasses, such as gpt-oss's, load or run their weights in ways of their own.
+# Other subclasses load or run their weights in ways of their own.
 _LAYER_TYPES = ("RoutedExperts", "TransformersRoutedExperts")
 _CONFIG_KEYS = ("mlp_hidden_act", "hidden_activation", "hidden_act")
 # transformers' names for each of vLLM's.
