@@ -54,7 +54,9 @@ def test_a_real_model_over_a_long_prompt_a_cached_prefix_and_a_mixed_batch(tmp_p
     table = " ".join(f"{n} times {n % 7} is {n * (n % 7)}." for n in range(200))
     texts = "The capital of France is", "Once upon a time, a kernel", table
     prompts = [tokenizer.encode(text)[:1500] for text in texts]
-    fused = r"sums and norms \(61\), gated activations \(30\), RoPE and cache writes \(30\)\.\n"
+    fused = (
+        r"norms if after a sum \(61\), gated activations \(30\), RoPE and cache writes \(30\)\.\n"
+    )
     run = assert_fusion_is_only_rounding(tmp_path, REAL_MODEL, fused, prompts, max_model_len=2048)
     assert run["again True"][-1]["cached"] > 1400
 
@@ -74,7 +76,7 @@ def test_an_fp8_cache(tmp_path):
 
 
 def test_a_hybrid(tmp_path):
-    family, fused = FAMILIES["qwen3_5"], r"sums and norms \(5\), gated activations \(2\)"
+    family, fused = FAMILIES["qwen3_5"], r"norms if after a sum \(5\), gated activations \(2\)"
     assert_fusion_is_only_rounding(
         *(tmp_path, family.save(tmp_path / "model"), fused, random_prompts(), family.stays_float),
         gdn_prefill_backend="triton",

@@ -46,7 +46,7 @@ def test_server_answers_and_matches_transformers(tmp_path):
     (megabytes,) = re.findall(r"blockq: weights take ([\d.]+) MB.*tied.*float: 0", log.read_text())
     assert float(megabytes) <= 85
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
-        fused = "sums and norms (61), gated activations (30), RoPE and cache writes (30)"
+        fused = "norms if after a sum (61), gated activations (30), RoPE and cache writes (30)"
         assert f"blockq: fused: {fused}.\n" in log.read_text()
 
     scored = [choice.logprobs for choice in completion.choices]

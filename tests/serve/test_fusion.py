@@ -20,8 +20,12 @@ from vllm_blockq.serve.fusion import graph_pass
 
 pytestmark = needs_compiler
 
-NORMS, GATES, ROPE = "sums and norms (5)", "gated activations (2)", "RoPE and cache writes (2)"
-NO_PASS = "sums and norms (5, without vLLM's compiler)"
+NORMS, GATES, ROPE = (
+    "norms if after a sum (5)",
+    "gated activations (2)",
+    "RoPE and cache writes (2)",
+)
+NO_PASS = "norms if after a sum (5, without vLLM's compiler)"
 
 
 @pytest.fixture
@@ -146,6 +150,24 @@ def test_adapters_keep_all_but_the_norms_unfused(fuse, tmp_path):
     line, _ = fuse(save_tiny(tmp_path, "qwen3"), enable_lora=True)
     unfused = (each.replace(")", ", under LoRA)") for each in (GATES, ROPE))
     assert line == f"fused: {NORMS}. Unfused: {', '.join(unfused)}."
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments", "reason"),
+    [
+        ("gemma", {"model_impl": "vllm"}, "of another form"),
+        ("llama", {"model_impl": "transformers"}, "without vLLM's compiler"),
+    ],
+)
+def test_norms_that_the_pass_cannot_reach_are_told_as_unfused(
+    load, log, tmp_path, monkeypatch, family, arguments, reason
+):
+    rescaling = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    folder = save_tiny(tmp_path, family, rope_parameters=rescaling)
+    monkeypatch.setattr(graph_pass, "is_installed", lambda _: True)
+    with as_on_hopper():
+        load(folder, max_model_len=512, **arguments)
+    assert f"Unfused: norms if after a sum (5, {reason})" in log.text
 
 
 @pytest.mark.parametrize("mode", CompilationMode)

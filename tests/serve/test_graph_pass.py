@@ -176,7 +176,10 @@ def test_a_whole_model_is_fused_by_vllms_compiler(tmp_path, monkeypatch, impleme
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     log = run_python(ROOT / "tests/support/compiled.py", save_tiny(tmp_path), implementation)
     result = json.loads((tmp_path / "result").read_text())
-    assert "fused: sums and norms (5), gated activations (2), RoPE and cache writes (2).\n" in log
+    assert (
+        "fused: norms if after a sum (5), gated activations (2), RoPE and cache writes (2).\n"
+        in log
+    )
     assert result["calls"]["blockq::add_norm"] == 2 * 4  # two runs, of all norms but the first
     assert result["calls"]["blockq::rope_attention"] == 2 * 2
     compiled, eager = (torch.tensor(result[name]) for name in ("compiled", "eager"))

@@ -12,7 +12,7 @@ from vllm_blockq.cli.devices import DeviceName
 
 def evaluate(
     path: Annotated[str, Argument(help="A blockq checkpoint: a folder, or a name on the hub.")],
-    against: Annotated[str, Option(metavar="MODEL", help="The float model that it was made of.")],
+    against: Annotated[str, Option(metavar="MODEL", help="The model that it was made of.")],
     text: Annotated[
         Path | None,
         Option(

@@ -6,7 +6,7 @@ a workspace. Ours have none.
 
 import torch
 from torch import nn
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.utils.torch_utils import aux_stream
 
 from vllm_blockq.serve.layers.packed import PackedMethod, method_of
@@ -22,6 +22,8 @@ def candidates(model: nn.Module, engine: VllmConfig) -> list[nn.Module]:
 def obstacle(engine: VllmConfig) -> str | None:
     if engine.compilation_config.mode != CompilationMode.NONE:
         return "under a compiler"
+    if engine.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+        return "without CUDA graphs"  # vLLM forks the stream only as it captures one
     return "with microbatches" if engine.parallel_config.use_ubatching else None
 
 

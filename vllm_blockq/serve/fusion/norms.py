@@ -11,7 +11,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from blockq_kernels.ops.add_norm import add_norm
 from vllm_blockq.serve.fusion import graph_pass
 
-NAME = "sums and norms"
+NAME = "norms if after a sum"  # which only a call tells
 
 _QWEN3_5 = "Qwen3_5RMSNorm"  # of vLLM 0.35 and later
 
@@ -28,13 +28,18 @@ def candidates(model: nn.Module, engine: VllmConfig) -> list[nn.Module]:
 
 def obstacle(engine: VllmConfig) -> str | None:
     """The Transformers backend adds in one layer, and normalizes in the next."""
-    is_apart = engine.model_config.using_transformers_backend()
+    if not engine.model_config.using_transformers_backend():
+        return None
+    from vllm.model_executor.models.transformers.utils import can_enable_torch_compile
+
     has_pass = graph_pass.is_installed(engine.compilation_config)
-    return "without vLLM's compiler" if is_apart and not has_pass else None
+    return None if has_pass and can_enable_torch_compile(engine) else "without vLLM's compiler"
 
 
 def fuse(norm: Any, model: nn.Module, engine: VllmConfig) -> bool:
     has_pass = graph_pass.is_installed(engine.compilation_config)
+    if has_pass and isinstance(norm, GemmaRMSNorm):
+        return False  # the graph computes its gain, and the pass takes only a stored one
     is_known = type(norm) in (RMSNorm, GemmaRMSNorm) or type(norm).__name__ == _QWEN3_5
     is_whole = getattr(norm, "has_weight", True) and not getattr(norm, "variance_size_override", 0)
     is_plain = norm.weight.dtype == engine.model_config.dtype and len(norm.weight) % 8 == 0
