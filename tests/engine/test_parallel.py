@@ -44,7 +44,8 @@ BACKEND = {"model_impl": "transformers"}
 ONE_LAYER = {"hf_overrides": {"blockq": {"overrides": {"model.layers.1.*": {"bits": 4}}}}}
 ODD_EXPERTS = {"num_experts": 5, "moe_intermediate_size": 74}
 
-# Every model has one KV head for both ranks. The tiny ones have a corrected head of 301 rows.
+# Every model but gpt-oss has one KV head for both ranks.
+# The tiny ones have a corrected head of 301 rows.
 MODELS = {
     "float": lambda folder: save_tiny(folder, intermediate_size=192),
     "float experts": lambda folder: save_tiny(
@@ -64,6 +65,9 @@ MODELS = {
     "awq": lambda _: foreign.ROOT / "awq",
     "olive, tied": lambda _: foreign.ROOT / "olive_tied",
     "gpt-oss": fp4.save_gpt_oss,  # rank 1 starts in the middle of a block
+    "float gpt-oss": lambda folder: save_tiny(
+        folder, "gpt_oss", False, num_key_value_heads=2, num_local_experts=5, intermediate_size=64
+    ),
     "nvfp4": lambda _: fp4.ROOT / "compressed_nvfp4_experts_fp8_attention",
 }
 CASES = {
@@ -88,6 +92,8 @@ CASES = {
     "pipeline-gpt-oss": ("gpt-oss", PIPELINE),
     "tensor-gpt-oss": ("gpt-oss", TENSOR),
     "expert-gpt-oss": ("gpt-oss", EXPERT),
+    "tensor-float gpt-oss": ("float gpt-oss", TENSOR),
+    "expert-float gpt-oss": ("float gpt-oss", EXPERT),
     "tensor-nvfp4": ("nvfp4", TENSOR),
     "expert-nvfp4": ("nvfp4", EXPERT),
 }

@@ -108,6 +108,7 @@ FAMILIES = {
         tied=False,
         settings={"num_local_experts": _EXPERTS, "num_experts_per_tok": _EXPERTS}
         | {"intermediate_size": 96, "swiglu_limit": 1.5}  # which many values pass
+        | {"num_key_value_heads": 2}  # as its ranks cannot share one
         | _WINDOW,
         floats=(".router", "_bias"),
     ),
