@@ -69,7 +69,8 @@ def check_options(recipe: Recipe, changing: Collection[str]) -> None:
         if not any(fnmatchcase(module, pattern) for module in changing):
             raise ValueError(
                 f"The blockq pattern {pattern!r} matches no float embedding or head, nor a module "
-                "in FP8, and the rest of a quantized checkpoint stays as it is. Remove the pattern."
+                "that blockq would quantize, and the checkpoint's own codes stay as they are. "
+                "Remove the pattern."
             )
     if not changing and recipe not in (Recipe(), Recipe(embedding_bits=FLOAT_BITS)):
         logger.warning("blockq: the options have no effect, as the tables are quantized already.")

@@ -75,6 +75,17 @@ def test_eval_measures_against_mxfp4(tmp_path):
     assert evaluate(store(source), source, windows=1, device="cpu")["kl_divergence"] > 1e-4
 
 
+@pytest.mark.parametrize(
+    "tensor", [f"{EXPERTS}.down_proj_blocks", "model.layers.1.self_attn.q_proj.weight"]
+)
+def test_eval_refuses_another_model_in_mxfp4(tmp_path, tensor):
+    stored, other = store(save_gpt_oss(tmp_path / "in")), save_gpt_oss(tmp_path / "other")
+    tensors = read_tensors(other)
+    write_tensors(other, tensors | {tensor: tensors[tensor].flip(0)})
+    with pytest.raises(ValueError, match="was not made from"):
+        evaluate(stored, other, device="cpu")
+
+
 def changing(suffix, change):
     def edit(tensors):
         if (new := change(tensors.pop(f"{DOWN}.{suffix}", None))) is not None:
@@ -106,7 +117,13 @@ def weights_as(**changes):
         ("modelopt_nvfp4", changing("weight_scale_2", torch.neg), "weight_scale_2 is -"),
         ("modelopt_nvfp4", changing("weight", lambda _: None), "lacks the tensor weight"),
         ("modelopt_nvfp4", changing("pre_quant_scale", lambda _: torch.ones(9)), "pre_quant_scale"),
+        ("modelopt_nvfp4", changing("up_weight_scale_2", lambda _: torch.ones(2)), "stacks in NV"),
         ("modelopt_nvfp4", {"quant_algo": "FP8"}, "NVFP4, and its settings do not say so"),
+        (
+            "compressed_nvfp4_experts_fp8_attention",
+            {"config": lambda config: config.update(model_type="gpt_oss")},
+            "experts one by one",
+        ),
     ],
 )
 def test_refusals_name_their_cause(name, changes, cause, tmp_path):

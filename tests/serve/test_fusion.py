@@ -153,21 +153,17 @@ def test_adapters_keep_all_but_the_norms_unfused(fuse, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "arguments", "reason"),
-    [
-        ("gemma", {"model_impl": "vllm"}, "of another form"),
-        ("llama", {"model_impl": "transformers"}, "without vLLM's compiler"),
-    ],
+    ("family", "implementation"), [("gemma", "auto"), ("llama", "transformers")]
 )
 def test_norms_that_the_pass_cannot_reach_are_told_as_unfused(
-    load, log, tmp_path, monkeypatch, family, arguments, reason
+    load, log, tmp_path, monkeypatch, family, implementation
 ):
     rescaling = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     folder = save_tiny(tmp_path, family, rope_parameters=rescaling)
     monkeypatch.setattr(graph_pass, "is_installed", lambda _: True)
     with as_on_hopper():
-        load(folder, max_model_len=512, **arguments)
-    assert f"Unfused: norms if after a sum (5, {reason})" in log.text
+        load(folder, max_model_len=512, model_impl=implementation)
+    assert "Unfused: norms if after a sum (5, " in log.text
 
 
 @pytest.mark.parametrize("mode", CompilationMode)

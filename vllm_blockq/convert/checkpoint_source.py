@@ -47,7 +47,7 @@ class CheckpointSource(Source):
         if named not in (INDEX, *(file.name for file in checkpoint.folder.weight_files)):
             raise ValueError(f"config.json names {named} as the weights. Give it the usual name.")
         self.folders, self.config = [checkpoint.folder], checkpoint.config
-        self.is_quantized = bool(checkpoint.modules)
+        self.is_quantized, self.is_original = bool(checkpoint.modules), checkpoint.is_original
         self._headers = checkpoint.float_headers()
         self._build = lambda c: build_model(checkpoint.folder, c, self._headers, trust_remote_code)
         self.model = self._build(self.config)

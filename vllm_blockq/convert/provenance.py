@@ -20,8 +20,8 @@ def origin_of(source: Source, calibration: CalibrationRecord | None) -> Origin:
         source=name,
         revision=revision,
         blockq_version=_version(),
-        # Another tool's codes say nothing of the float weights that `eval` would be given.
-        fingerprint=None if source.is_quantized else fingerprint_of(folder),
+        # Another tool's integers say nothing of the float weights that `eval` would be given.
+        fingerprint=fingerprint_of(folder) if source.is_original else None,
         calibration=calibration,
     )
 

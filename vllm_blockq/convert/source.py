@@ -42,6 +42,7 @@ class Source(ABC):
     weights: dict[str, Weight]  # by tensor: those that the recipe may quantize
     modules: Collection[str] = ()  # that a pattern may name beside those
     is_quantized: bool  # by another tool, so that `weights` holds only what that left to us
+    is_original: bool = False  # so that `eval` may be given it
     config_ties: bool
     has_head: bool
     tied_table: str | None  # the embedding that is stored once, for the head too

@@ -14,7 +14,7 @@ from vllm_blockq.evaluation.loading import load_model, load_tokenizer
 
 def open_original(folder: Folder) -> Checkpoint:
     original = open_checkpoint(folder)
-    if len(original.modules) > len(original.in_fp4):
+    if not original.is_original:
         raise ValueError(
             f"--against takes the float, FP8 or FP4 original, and {folder.name} is quantized."
         )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -22,13 +23,25 @@ _SETTINGS = ("hidden_act", "hidden_activation", "activation_function", "rope_the
 
 def require_made_from(checkpoint: Checkpoint, original: Folder) -> None:
     """Compare the configs, each tensor that both hold, whatever its prefix, and the fingerprint."""
+    for difference in _differences(checkpoint, original):
+        _refuse(checkpoint, original, difference)
+
+
+def require_same_fp4(checkpoint: Checkpoint, original: Checkpoint) -> None:
+    """Compare the codes that carry over from FP4, which no fingerprint covers."""
+    for name in filter(checkpoint.modules.__contains__, original.in_fp4):
+        ours, theirs = checkpoint.matrix(name), original.matrix(name)
+        if not (ours.codes.equal(theirs.codes) and ours.scales.equal(theirs.scales)):
+            _refuse(checkpoint, original.folder, f"their {name} differs")
+
+
+def _refuse(checkpoint: Checkpoint, original: Folder, difference: str) -> NoReturn:
     origin = checkpoint.manifest.origin
     named = f", {origin.source_in_words()}" if origin and origin.source else ""
-    for difference in _differences(checkpoint, original):
-        raise ValueError(
-            f"{checkpoint.folder.name} was not made from {original.name}: {difference}. "
-            f"Give --against the model that was quantized{named}."
-        )
+    raise ValueError(
+        f"{checkpoint.folder.name} was not made from {original.name}: {difference}. "
+        f"Give --against the model that was quantized{named}."
+    )
 
 
 def _differences(checkpoint: Checkpoint, original: Folder) -> Iterator[str]:

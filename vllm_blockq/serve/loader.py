@@ -174,8 +174,10 @@ class ModelLoad:
 
     def prepare(self, model: nn.Module) -> None:
         """Make a built model ready for its weights."""
+        if not self._has_met_experts:
+            experts.refuse_hidden_experts(model)
         weights.prepare_audit(model)
-        if self._is_gpt_oss:
+        if self._is_gpt_oss and self._has_met_experts:
             gpt_oss.take_over_loading(model)
         for layer in model.modules():
             if isinstance(method := method_of(layer), BlockqLinearMethod):
@@ -188,8 +190,6 @@ class ModelLoad:
         # vLLM would take these two steps next, but then hides a CPU's float weights at once.
         reload.finalize_layerwise_processing(model, self._model_config)
         maybe_retie_word_embeddings(model, self._model_config)
-        if not self._has_met_experts:
-            experts.refuse_hidden_experts(model)
         self._check_patterns(model)
         # A model may drop a layer that it has built, as a classifier does its LM head.
         kept = (name for m in model.modules() for name in vars(m).get("blockq_modules", ()))
@@ -236,6 +236,8 @@ class ModelLoad:
         formats = self._plan_layer(layer, modules)
         first, second = formats[up[0]], formats[down[0]]
         if first is None or second is None:
+            if self._is_gpt_oss:
+                gpt_oss.require_usual_activation(layer, self._model_config.hf_config)
             return None
         self._readers.require_packable_experts()
         if self._is_gpt_oss:

@@ -39,6 +39,11 @@ class Checkpoint:
     def modules(self) -> Mapping[str, MatrixHeader]:
         return self.manifest.modules
 
+    @property
+    def is_original(self) -> bool:
+        """Tell a checkpoint in float, FP8 or FP4, which may be the only form of its model."""
+        return len(self.modules) == len(self.in_fp4)
+
     def matrix(self, name: str) -> QuantizedMatrix:
         """Read one of `modules`, to the CPU."""
         raise KeyError(name)

@@ -11,7 +11,7 @@ from vllm_blockq.checkpoint.formats.base import Checkpoint, SourceFormat
 from vllm_blockq.checkpoint.formats.fp8 import fp8_weights
 from vllm_blockq.checkpoint.formats.settings import carrying_over
 from vllm_blockq.checkpoint.manifest import Manifest, MatrixHeader, require_whole_cache_scales
-from vllm_blockq.modules import config_ties, tied_table
+from vllm_blockq.modules import GPT_OSS, config_ties, tied_table
 
 # The tools save a model as it is in memory, after they or transformers have rearranged it. vLLM's
 # models know the names of the float checkpoint.
@@ -37,6 +37,7 @@ class DecodedCheckpoint(Checkpoint):
         weights = folder.without(scales.tensors)
         self.as_saved = weights.decoding(fp8_weights(weights, source.fp8_tiles))  # the tool's names
         _refuse_presharded(self.as_saved)
+        _refuse_gpt_oss_taken_apart(folder)
         self.float_name = partial(_float_name, folder.config.get("model_type"))
         super().__init__(self.as_saved.renamed(self.float_name), method, source.tie(folder.headers))
         self.manifest = Manifest({}, None, options={}, cache_scales=scales.of_cache)
@@ -69,6 +70,15 @@ def _refuse_presharded(folder: Folder) -> None:
         if tensor.endswith(".qkv_proj.weight"):
             with carrying_over(tensor):
                 raise ValueError("its rows lie in the order of MiMo-V2's own tensor parallelism")
+
+
+def _refuse_gpt_oss_taken_apart(folder: Folder) -> None:
+    is_apart = (re.search(r"\.experts\.(\w+\.)?\d+\.", tensor) for tensor in folder.headers)
+    if folder.config.get("model_type") == GPT_OSS and any(is_apart):
+        raise ValueError(
+            f"{folder.name} stores gpt-oss's experts one by one, and blockq reads them only as "
+            "stacks. Use the model in MXFP4 or BF16."
+        )
 
 
 def _float_name(model_type: object, name: str) -> str:

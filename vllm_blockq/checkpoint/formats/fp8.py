@@ -91,7 +91,7 @@ def fp8_weights(folder: Folder, tiles_of: Callable[[str], Collection[Tile]]) -> 
     coded = [
         name
         for name, header in folder.headers.items()
-        if header.dtype in FP8_TYPES and not name.endswith(".weight_scale")  # which is NVFP4's
+        if header.dtype in FP8_TYPES and not name.endswith("weight_scale")  # which is NVFP4's
     ]
     weights: dict[str, Decoder] = {}
     dtype = _model_dtype(folder)

@@ -38,6 +38,8 @@ class ModelOpt(CodeFormat):
         return [tile for algorithm, tile in _TILES.items() if algorithm in self._algorithms]
 
     def modules(self, folder: Folder) -> dict[str, Parts]:
+        if any(tensor.endswith(f"_{_GLOBAL}") for tensor in folder.headers):
+            raise ValueError("its experts are stacks in NVFP4, which blockq does not read")
         modules = {}
         for name in super().modules(folder):
             tensors = {suffix: f"{name}.{suffix}" for suffix in ("weight", "weight_scale", _GLOBAL)}
