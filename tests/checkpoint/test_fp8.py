@@ -165,7 +165,7 @@ def test_beside_codes_only_fp8_follows_the_options(tmp_path):
     )
     for name in source.modules:
         assert torch.equal(dequantize(out.matrix(name)), dequantize(source.matrix(name)))
-    with pytest.raises(ValueError, match="nor a module in FP8"):
+    with pytest.raises(ValueError, match="nor a module that blockq would quantize"):
         convert(source.folder.path, tmp_path / "other", skip=["*.down_proj"])
 
 

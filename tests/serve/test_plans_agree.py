@@ -58,6 +58,9 @@ def as_stored(plan):
         if "moe" in parent and leaf in GRANITE_STACKS:
             for projection in GRANITE_STACKS[leaf]:
                 yield from ((f"{parent}.experts.{n}.{projection}", format) for n in range(EXPERTS))
+        elif parent.endswith(".experts"):  # gpt-oss's
+            count = FAMILIES["gpt_oss"].settings["num_local_experts"]
+            yield from ((f"{parent}.{n}.{leaf}", format) for n in range(count))
         else:
             yield name, format
 
