@@ -1,8 +1,10 @@
 """MXFP4 and NVFP4. Twice an E2M1 value is a whole number, so each weight becomes an 8-bit code.
 
-codes         [N, K / 2]      E2M1, the even column in the low half of a byte
-scales        [N, K / block]  powers of two (E8M0) for blocks of 32, or E4M3 for blocks of 16
-global scale  one number      in NVFP4 alone
+    codes         [N, K / 2]      E2M1, the even column in the low half of a byte
+    scales        [N, K / block]  powers of two (E8M0) for blocks of 32, or E4M3 for blocks of 16
+    global scale  one number      in NVFP4 alone
+
+A block's scale takes in the global one, and the factor of a half.
 """
 
 from dataclasses import dataclass
