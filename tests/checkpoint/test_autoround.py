@@ -155,8 +155,10 @@ def test_negative_scales_multiply_at_both_widths_of_activations(module):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        *(("autoround", {"bits": bits}, f"codes of {bits} bits") for bits in (3, 5, 6, 7)),
-        ("autoround", extra({DOWN: {"bits": 3}}), "codes of 3 bits"),
+        *(("autoround", {"bits": bits}, f"codes of {bits} bits") for bits in (1, 9)),
+        *(("autoround", {"bits": bits}, f"settings give {bits} bits") for bits in (3, 6, 7)),
+        ("autoround", {"bits": 5}, r"its qzeros .* must be torch.int32 of shape \[4, 10\]"),
+        ("autoround", extra({DOWN: {"bits": 3}}), "down_proj exactly: its settings give 3 bits"),
         *(
             ("autoround", {"data_type": kind, "packing_format": "auto_round:fp8"}, f"is '{kind}'")
             for kind in ("mx_fp", "mx_int", "nv_fp", "fp8", "fp", "int_asym_dq")
@@ -179,7 +181,7 @@ def test_negative_scales_multiply_at_both_widths_of_activations(module):
         ("autoround", {"bits": 8}, "give 8 bits and a group_size of 32"),
         ("autoround", {"group_size": 64}, "a group_size of 64"),
         ("autoround_plain", extra({}), "down_proj exactly: its settings give 2 bits"),
-        ("autoround_awq", extra({DOWN: {"bits": 8}}), "AWQ's packing holds 4"),
+        ("autoround_awq", extra({DOWN: {"bits": 8}}), "8 bits, which its words do not hold"),
         ("autoround", {"sym": False, **setting("qzeros", torch.full((4, 8), -1).int())}, "hold -1"),
         ("autoround", setting("g_idx", torch.arange(128).int() % 4), "gives an activation order"),
         ("autoround_awq", setting("g_idx", torch.arange(128).int() % 4), "g_idx"),

@@ -224,9 +224,10 @@ def without(suffix):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("gptq", {"bits": 3}, "codes of 3 bits"),
+        ("gptq", {"bits": 1}, "codes of 1 bits"),
+        ("gptq", {"bits": 3}, "give 3 bits, and its qweight has 256 bits for the 64 columns"),
         ("gptq", setting("qzeros", lambda t: t[:, :6]), r"its qzeros is .* shape \[2, 6\]"),
-        ("gptq", {"dynamic": {OUT: {"bits": 3}}}, "o_proj exactly: it has codes of 3 bits"),
+        ("gptq", {"dynamic": {OUT: {"bits": 9}}}, "o_proj exactly: it has codes of 9 bits"),
         ("gptq", {"checkpoint_format": "marlin"}, "'marlin', a layout"),
         ("gptq", {"is_marlin_format": True}, "prepacked marlin"),
         ("gptq", {"rotation": "hadamard"}, "a rotation"),
@@ -248,7 +249,8 @@ def without(suffix):
         ("awq", {"bits": 8}, "codes of 8 bits"),
         ("awq", setting("act.scales", lambda _: torch.ones(64)), "a scaled activation"),
         ("packed", scheme({"type": "float", "group_size": 64}), "neither NVFP4 nor MXFP4"),
-        ("packed", scheme({"num_bits": 3}), "codes of 3 bits"),
+        ("packed", scheme({"num_bits": 1}), "codes of 1 bits"),
+        ("packed", scheme({"num_bits": 3}), "none of the config_groups .* fit"),
         ("packed", scheme({"group_size": 16}), "none of the config_groups .* fit"),
         ("packed", scheme({"symmetric": False}), "lacks the tensor weight_zero_point"),
         ("packed", {"format": "marlin-24"}, "'marlin-24', a layout"),

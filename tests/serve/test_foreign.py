@@ -175,8 +175,8 @@ def test_real_biases_stay_among_fillers(load, tmp_path):
 
 @slow
 def test_refusals(load, configure, tmp_path):
-    with pytest.raises(ValueError, match=r"codes of 3 bits.*leave out --quantization blockq"):
-        configure(edited("gptq", tmp_path / "narrow", bits=3))
+    with pytest.raises(ValueError, match=r"codes of 1 bits.*leave out --quantization blockq"):
+        configure(edited("gptq", tmp_path / "narrow", bits=1))
     with pytest.raises(ValueError, match="matches no float embedding or head"):
         load(ROOT / "gptq", {"skip": ["*.o_proj"]})
     table = "model.embed_tokens.weight"

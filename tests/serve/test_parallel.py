@@ -99,7 +99,8 @@ def assert_quantizes_its_shard(model, floats):
 
 @slow
 @pytest.mark.parametrize(
-    "name", ["gptq_act_order", "gptq_2_bits", "awq", "packed_act_order", "autoround_moe"]
+    "name",
+    ["gptq_act_order", "gptq_2_bits", "awq", "packed_act_order", "autoround_moe", "autoround_odd"],
 )
 def test_foreign_checkpoints(load_as_twins, name):
     load_as_twins(foreign.ROOT / name, foreign.FLOAT_TABLE, "float16", **TENSOR)
@@ -164,14 +165,15 @@ def test_stages_check_patterns_together(load_ranks, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "case", ["odd", *(pytest.param(c, marks=slow) for c in ("reordered", "dealt"))]
+    "case", ["odd", *(pytest.param(c, marks=slow) for c in ("reordered", "3 bits", "dealt"))]
 )
 def test_ranks_results_make_up_the_whole(load, load_ranks, tmp_path, case, device):
     """In float16, whose rounding of each rank's result is all that may differ."""
     if device != DEVICE:
         pytest.skip(f"vLLM loads onto the {DEVICE} here")
-    folder, split = foreign.ROOT / "gptq_moe", EXPERT if case == "dealt" else TENSOR
-    if case != "reordered":
+    folder = foreign.ROOT / ("gptq_odd_moe" if case == "3 bits" else "gptq_moe")
+    split = EXPERT if case == "dealt" else TENSOR
+    if case in ("odd", "dealt"):
         odd = {"moe_intermediate_size": 74, "shared_expert_intermediate_size": 206}
         source = save_tiny(
             tmp_path / "float", "qwen2_moe", num_hidden_layers=1, num_experts=5, **odd

@@ -22,8 +22,11 @@ def describe(checkpoint: Checkpoint) -> Report:
     version = settings_in(checkpoint.folder).get("format_version")
     report = report_of(checkpoint.method, version, checkpoint.manifest, modules, floats)
     in_fp4 = set(checkpoint.in_fp4)
-    for entry in (entry for entry in report["modules"] if entry["name"] in in_fp4):
-        entry |= {"bits": 4, "codes": "e2m1"}
+    for entry in report["modules"]:
+        if entry["name"] in in_fp4:
+            entry |= {"bits": 4, "codes": "e2m1"}
+        elif stored := checkpoint.widened.get(entry["name"]):
+            entry |= {"bits": stored.bits, "symmetric": stored.symmetric}
     return report
 
 

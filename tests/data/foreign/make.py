@@ -5,9 +5,11 @@ Each tool needs an environment of its own:
     autoround*          auto-round==0.16.1
     autoround_0_4*      auto-round==0.4.7 transformers==4.51.3 numpy<2 pyarrow<21
     gptq*               gptqmodel==7.6.0
+    gptq_6_0*           gptqmodel==6.0.3 transformers==5.4.0 kernels==0.12.3 requests
     awq*                autoawq==0.2.9 transformers==4.51.3
     packed*             llmcompressor==0.15.0
     packed_act_order    llmcompressor==0.9.0, as later ones no longer write g_idx
+    packed_odd_padded   llmcompressor==0.9.0, as later ones let a code span two words
     olive*              olive-ai==0.13.0 requests opentelemetry-sdk==1.39.1
 """
 
@@ -221,6 +223,18 @@ LAYER_CONFIG = {
 }
 W4A8 = {"data_type": "fp8_to_int_sym", "act_bits": 8, "act_data_type": "fp8", "act_dynamic": False}
 WIDER_DOWN = {"model.layers.0.mlp.down_proj": {"bits": 8}}
+ODD_WIDTHS = {"q_proj": 5, "o_proj": 6, "up_proj": 7, "down_proj": 3}
+ODD_LAYERS = {leaf: {"bits": bits} for leaf, bits in ODD_WIDTHS.items()}
+ODD_SCHEMES = {
+    f"re:.*{leaf}": grouped(bits, 32, symmetric=bits == 6) for leaf, bits in ODD_WIDTHS.items()
+} | {"re:.*(k|v|gate)_proj": grouped(3, 16)}
+
+
+def with_widths(**widths):
+    return {rf"+:.*\.{leaf}": {"bits": bits} for leaf, bits in widths.items()}
+
+
+UNORDERED = {"sym": False, "desc_act": False}
 # A name, to the family, whether its table is tied, and the tool.
 FIXTURES = {
     "autoround": ("llama", True, autoround),
@@ -250,6 +264,13 @@ FIXTURES = {
         False,
         partial(autoround, layer_config={"experts": {"bits": 8}}),
     ),
+    "autoround_odd": ("llama", True, partial(autoround, bits=3, layer_config=ODD_LAYERS)),
+    "autoround_odd_plain": ("llama", True, partial(autoround, sym=False, layer_config=ODD_LAYERS)),
+    "autoround_odd_awq": (
+        "llama",
+        True,
+        partial(autoround, bits=5, sym=False, format="auto_round:auto_awq"),
+    ),
     "autoround_0_4": (
         "llama",
         True,
@@ -268,6 +289,22 @@ FIXTURES = {
         partial(gptqmodel, sym=False, format="gptq_v2", group_size=-1, act_group_aware=False),
     ),
     "gptq_2_bits": ("llama", True, partial(gptqmodel, bits=2, group_size=16, sym=False)),
+    "gptq_odd_moe": ("qwen3_moe", False, partial(gptqmodel, **ACT_ORDER, bits=3)),
+    "gptq_odd_planes": (
+        "llama",
+        True,
+        partial(gptqmodel, **UNORDERED, dynamic=with_widths(**ODD_WIDTHS)),
+    ),
+    "gptq_6_0": (
+        "llama",
+        True,
+        partial(gptqmodel, **UNORDERED, dynamic=with_widths(o_proj=8, down_proj=2)),
+    ),
+    "gptq_6_0_odd": (
+        "llama",
+        True,
+        partial(gptqmodel, **UNORDERED, bits=3, dynamic=with_widths(o_proj=4)),
+    ),
     "gptq_moe": ("qwen3_moe", False, partial(gptqmodel, **ACT_ORDER)),
     "gptq_phi3": ("phi3", False, partial(gptqmodel, **ACT_ORDER, dynamic=WIDER_UP)),
     "gptq_mixtral": ("mixtral", False, partial(gptqmodel, **ACT_ORDER)),
@@ -276,6 +313,8 @@ FIXTURES = {
     "awq_moe": ("mixtral", False, autoawq),
     "packed": ("llama", True, partial(llmcompressor, groups={"Linear": grouped(4, 32)})),
     "packed_mixed": ("llama", False, partial(llmcompressor, groups=MIXED_SCHEMES, ignore=())),
+    "packed_odd": ("llama", True, partial(llmcompressor, groups=ODD_SCHEMES)),
+    "packed_odd_padded": ("llama", True, partial(llmcompressor, groups=ODD_SCHEMES)),
     "packed_moe": (
         "qwen3_moe",
         False,
@@ -303,7 +342,8 @@ def make(name):
     family, tied, tool = FIXTURES[name]
     with TemporaryDirectory() as scratch:
         os.chdir(scratch)  # the tools leave logs, and record the paths that they are given
-        depth = {"num_hidden_layers": 1} if name.startswith("autoround") else {}
+        is_shallow = name.startswith(("autoround", "gptq_6_0")) or "_odd" in name
+        depth = {"num_hidden_layers": 1} if is_shallow else {}
         tokenizer = save_float("float", family, tied, **depth, **RESIZED.get(name, {}))
         model = tool("float", "quantized", tokenizer)
         with torch.no_grad():

@@ -4,6 +4,7 @@
     auto_round, auto_round:gptqmodel  GPTQ's, with true zero points
     auto_round:auto_awq               AWQ's
 
+Codes of every width are a stream of bits.
 Before 0.5 the key was `backend`, and a kernel's name could follow, as in auto_round:exllamav2.
 A symmetric scale has the sign that puts its group's peak on the lowest code.
 """
@@ -15,11 +16,11 @@ from dataclasses import replace
 from itertools import combinations
 from reprlib import repr as brief
 
-from blockq_kernels.format import split_bytes
 from vllm_blockq.checkpoint.formats.awq import Awq
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
 from vllm_blockq.checkpoint.formats.gptq import Gptq
-from vllm_blockq.checkpoint.formats.groups import Grouping, Values, bytes_of, require_width
+from vllm_blockq.checkpoint.formats.gptq_layout import LESS_ONE, TRUE_ZEROS
+from vllm_blockq.checkpoint.formats.groups import Grouping, Values, require_width
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.rules import EXPRESSION
 from vllm_blockq.checkpoint.formats.settings import (
@@ -30,11 +31,12 @@ from vllm_blockq.checkpoint.formats.settings import (
     section,
     whole_number,
 )
+from vllm_blockq.checkpoint.formats.words import split_words
 
-_LESS_ONE, _TRUE_ZEROS, _AWQ = "gptq", "gptq_v2", "gemm"  # as GPTQ and AWQ name these layouts
+_AWQ = "gemm"  # as AWQ names its layout
 _PACKINGS = {
-    _LESS_ONE: r"(auto_round:)?(auto_)?gptq(:\w+)?",
-    _TRUE_ZEROS: r"auto_round(:(gptqmodel|exllamav2|triton|tritonv2))?",
+    LESS_ONE: r"(auto_round:)?(auto_)?gptq(:\w+)?",
+    TRUE_ZEROS: r"auto_round(:(gptqmodel|exllamav2|triton|tritonv2))?",
     _AWQ: r"(auto_round:)?(auto_)?awq(:\w+)?",
 }
 # These differ only in how they chose the codes.
@@ -91,18 +93,16 @@ class AutoRound(DynamicFormat):
             raise ValueError("it stores a g_idx, and AWQ's packing has none")
         # AutoRound's kernels read qzeros even under sym, and vLLM's do not.
         grouping = self._layout.fit(parts, replace(scheme, symmetric=None))
-        if grouping.format.bits != scheme.bits:
-            raise ValueError(f"its settings give {scheme.bits} bits, and AWQ's packing holds 4")
         if grouping.format.reordered:
             raise ValueError("its g_idx gives an activation order, which AutoRound does not have")
-        if grouping.format.symmetric:
+        if grouping.symmetric:
             return grouping
         if scheme.symmetric:
             raise ValueError(
                 "its settings call it symmetric, and under their packing_format its qzeros hold "
                 "other values than the middle code"
             )
-        if self._packing == _LESS_ONE and _has_wrapped_zero(parts, scheme.bits):
+        if self._packing == LESS_ONE and _has_wrapped_zero(parts, scheme.bits):
             raise ValueError(
                 "its qzeros hold -1, which AutoRound reads as no code, and which its earlier "
                 "releases wrote over the neighbouring zero points"
@@ -127,7 +127,7 @@ def _packing(settings: Settings) -> str:
         if re.fullmatch(spelling, str(name))
     }
     if not given or given == {"backend": "marlin"}:
-        return _LESS_ONE  # as transformers and vLLM assume
+        return LESS_ONE  # as transformers and vLLM assume
     if (key := next(iter(given))) not in layouts:
         raise ValueError(
             f"its {key} is {brief(given[key])}, a layout that blockq does not read; it reads "
@@ -154,4 +154,4 @@ def _holders(keys: Collection[str], modules: Collection[str]) -> dict[str, list[
 
 
 def _has_wrapped_zero(parts: Parts, bits: int) -> bool:
-    return bool((split_bytes(bytes_of(parts.read("qzeros")), bits) == (1 << bits) - 1).any())
+    return bool((split_words(parts.read("qzeros"), bits) == (1 << bits) - 1).any())

@@ -1,16 +1,18 @@
 """AWQ in the GEMM layout, from AutoAWQ and GPTQModel.
 
-qweight  [K, N / 8]       packed along N
-scales   [groups, N]
-qzeros   [groups, N / 8]  packed along N
+    qweight  [K, N * bits / 32]       packed along N
+    scales   [groups, N]
+    qzeros   [groups, N * bits / 32]  packed along N
+
+It has 4 bits. AutoRound writes 5, 6 and 7 so too, as a stream.
 """
 
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import FLOAT_TYPES, join_bytes, middle_code, split_bytes
+from blockq_kernels.format import FLOAT_TYPES, join_bytes, middle_code
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
-from vllm_blockq.checkpoint.formats.groups import Grouping, Values, bytes_of
+from vllm_blockq.checkpoint.formats.groups import Grouping, Values
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.settings import (
     Settings,
@@ -20,6 +22,7 @@ from vllm_blockq.checkpoint.formats.settings import (
     require_layout,
     stated,
 )
+from vllm_blockq.checkpoint.formats.words import split_words
 
 _BITS = 4
 
@@ -45,23 +48,29 @@ class Awq(DynamicFormat):
             raise ValueError("it is a scaled activation, which blockq does not run")
         parts.require_whole_zeros("qzeros")
         (columns, words), (groups, _) = parts.sides("qweight"), parts.sides("scales")
-        size = scheme.size_for(columns, groups)
+        size, bits = scheme.size_for(columns, groups), scheme.bits
+        if not _BITS <= bits < 8 or 4 * words % bits:  # rows come in eights
+            raise ValueError(f"its settings give {bits} bits, which its words do not hold as AWQ's")
+        rows = 32 * words // bits
         parts.require("qweight", (columns, words), [torch.int32])
-        parts.require("scales", (groups, 8 * words), FLOAT_TYPES)
+        parts.require("scales", (groups, rows), FLOAT_TYPES)
         parts.require("qzeros", (groups, words), [torch.int32])
-        symmetric = bool((_unpacked(parts.read("qzeros")) == middle_code(_BITS)).all())
+        symmetric = bool((_unpacked(parts.read("qzeros"), bits) == middle_code(bits)).all())
         if scheme.symmetric and not symmetric:  # some kernels read them, and some do not
             raise ValueError(
-                "its settings call it symmetric, and its qzeros hold other values than 8"
+                "its settings call it symmetric, and its qzeros hold other values than "
+                f"{middle_code(bits)}"
             )
-        return Grouping.of(8 * words, columns, _BITS, size, symmetric)
+        return Grouping.of(rows, columns, bits, size, symmetric)
 
     def values(self, parts: Parts, grouping: Grouping) -> Values:
-        codes = join_bytes(_unpacked(parts.read("qweight")).contiguous(), _BITS)
-        return Values(codes, parts.read("scales").T, _unpacked(parts.read("qzeros")))
+        codes, zeros = (
+            _unpacked(parts.read(each), grouping.bits) for each in ("qweight", "qzeros")
+        )
+        held = join_bytes(codes.contiguous(), grouping.format.bits)
+        return Values(held, parts.read("scales").T, zeros)
 
 
-def _unpacked(words: Tensor) -> Tensor:
-    """Unpack to [N, K]. The nibbles of a word hold its rows 0, 2, 4, 6, 1, 3, 5, 7."""
-    nibbles = split_bytes(bytes_of(words), _BITS).view(len(words), -1, 2, 4)
-    return nibbles.transpose(2, 3).flatten(1).T
+def _unpacked(words: Tensor, bits: int) -> Tensor:
+    """Unpack to [N, K]. Eight codes in a row are those of the rows 0, 2, 4, 6, 1, 3, 5, 7."""
+    return split_words(words, bits).view(len(words), -1, 2, 4).transpose(2, 3).flatten(1).T

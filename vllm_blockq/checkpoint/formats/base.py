@@ -13,6 +13,7 @@ from blockq_kernels import QuantizedMatrix
 from vllm_blockq import audit
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.fp8 import Tile
+from vllm_blockq.checkpoint.formats.groups import Grouping
 from vllm_blockq.checkpoint.formats.settings import Settings, float_config
 from vllm_blockq.checkpoint.manifest import Manifest, MatrixHeader
 from vllm_blockq.checkpoint.shards import Header
@@ -34,6 +35,7 @@ class Checkpoint:
         self.manifest = Manifest({}, tied_table=None, options={})
         self.dropped: Sequence[str] = ()  # the tensors that only quantized activations need
         self.in_fp4: Sequence[str] = ()  # the modules whose codes are widened to 8-bit integers
+        self.widened: dict[str, Grouping] = {}  # how those of 3, 5, 6 or 7 bits are stored
 
     @property
     def modules(self) -> Mapping[str, MatrixHeader]:
@@ -90,6 +92,12 @@ class Checkpoint:
                 "blockq: %d modules in FP4, such as %s, become 8-bit integers of the same values, "
                 "which take twice the bytes.",
                 *(len(self.in_fp4), min(self.in_fp4)),
+            )
+        for bits in sorted({stored.bits for stored in self.widened.values()}):
+            names = [name for name, stored in self.widened.items() if stored.bits == bits]
+            logger.warning(
+                "blockq: %d modules of %d bits, such as %s, keep their values and take %d bits.",
+                *(len(names), bits, min(names), self.modules[names[0]].format.bits),
             )
         if self.dropped:
             logger.warning(

@@ -6,6 +6,8 @@
     weight_zero_point  [N * bits / 32, groups]  packed along N, or signed bytes like the scales
     weight_g_idx       [K]                      each column's group
 
+Up to 0.17 a word holds only whole codes, and later they are a stream. The words' count tells which.
+
 Targets may name classes, which a checkpoint does not record. So a module that no target names takes
 the scheme that its tensors fit, among those whose targets name nothing.
 """
@@ -16,19 +18,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import FLOAT_TYPES, ceil_div, join_bytes, middle_code, split_bytes
+from blockq_kernels.format import FLOAT_TYPES, WIDTHS, join_bytes, middle_code
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, module_names
 from vllm_blockq.checkpoint.formats.fp4 import Fp4
 from vllm_blockq.checkpoint.formats.fp8 import ROW, TENSOR, Tile
-from vllm_blockq.checkpoint.formats.groups import (
-    Grouping,
-    Values,
-    bytes_of,
-    is_reordered,
-    require_width,
-)
+from vllm_blockq.checkpoint.formats.groups import Grouping, Values, is_reordered, require_width
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.rules import Rules
 from vllm_blockq.checkpoint.formats.settings import (
@@ -41,6 +37,7 @@ from vllm_blockq.checkpoint.formats.settings import (
     require_layout,
     section,
 )
+from vllm_blockq.checkpoint.formats.words import Packing, held_bytes, split_words
 from vllm_blockq.modules import is_embedding
 
 _PACKED, _BYTES, _ZEROS, _INDEX = "weight_packed", "weight", "weight_zero_point", "weight_g_idx"
@@ -169,17 +166,18 @@ class CompressedTensors(IntegerFormat):
         rows, columns = _sides(parts)
         scheme = self._scheme(parts, rows, columns)
         size, stored = scheme.tile.within(rows, columns)[1], parts.header("weight_scale").shape
+        packing = _packing(parts, columns, scheme.bits)
         if _PACKED in parts:
-            parts.require(_PACKED, (rows, ceil_div(columns * scheme.bits, 32)), [torch.int32])
+            parts.require(_PACKED, (rows, packing.words_for(columns, scheme.bits)), [torch.int32])
         parts.require("weight_scale", stored, FLOAT_TYPES)
         if _ZEROS in parts and parts.header(_ZEROS).dtype == torch.int8:
             parts.require(_ZEROS, stored, [torch.int8])
         elif _ZEROS in parts or not scheme.symmetric:
             height, groups = scheme.tile.grid(rows, columns)
-            parts.require(_ZEROS, (ceil_div(height * scheme.bits, 32), groups), [torch.int32])
+            parts.require(_ZEROS, (packing.words_for(height, scheme.bits), groups), [torch.int32])
         if scheme.symmetric and _ZEROS in parts:
             height, groups = scheme.tile.grid(rows, columns)
-            zeros = _unsigned(parts.read(_ZEROS).reshape(-1, groups), scheme.bits)[:height]
+            zeros = _unsigned(parts.read(_ZEROS).reshape(-1, groups), scheme.bits, packing)[:height]
             if (zeros != middle_code(scheme.bits)).any():
                 raise ValueError(f"its settings call it symmetric, and its {_ZEROS} is not 0")
         reordered = False
@@ -194,7 +192,8 @@ class CompressedTensors(IntegerFormat):
         return Grouping.of(rows, columns, scheme.bits, size, scheme.symmetric, reordered)
 
     def values(self, parts: Parts, grouping: Grouping) -> Values:
-        bits, sides = grouping.format.bits, (grouping.rows, grouping.columns)
+        bits, sides = grouping.bits, (grouping.rows, grouping.columns)
+        packing = _packing(parts, grouping.columns, bits)
         height = self._scheme(parts, *sides).tile.within(*sides)[0]
 
         def for_each_row(shared: Tensor) -> Tensor:
@@ -203,10 +202,10 @@ class CompressedTensors(IntegerFormat):
             ]
 
         if _PACKED in parts:
-            codes = bytes_of(parts.read(_PACKED))
+            codes = held_bytes(parts.read(_PACKED), bits, packing)
         else:
-            codes = join_bytes(_unsigned(parts.read(_BYTES), bits), bits)
-        zeros = None if grouping.format.symmetric else _unsigned(parts.read(_ZEROS), bits)
+            codes = join_bytes(_unsigned(parts.read(_BYTES), bits, packing), grouping.format.bits)
+        zeros = None if grouping.symmetric else _unsigned(parts.read(_ZEROS), bits, packing)
         scales = for_each_row(parts.read("weight_scale"))
         return Values(codes, scales, None if zeros is None else for_each_row(zeros))
 
@@ -226,7 +225,7 @@ class CompressedTensors(IntegerFormat):
             scheme
             for scheme in self._schemes(parts.owner, is_float=False)
             if min(rows, columns) > 0
-            and words in (None, ceil_div(columns * scheme.bits, 32))
+            and (words is None or _packings(words, columns, scheme.bits))
             and scheme.tile.grid(rows, columns) == (*scales, 1, 1)[:2]
         ]
         readings = {(each.bits, each.tile.within(rows, columns)) for each in fitting}
@@ -251,6 +250,20 @@ def _sides(parts: Parts) -> tuple[int, int]:
     return rows, columns
 
 
+def _packings(words: int, columns: int, bits: int) -> list[Packing]:
+    both = [Packing.STREAM] if bits in WIDTHS else [Packing.STREAM, Packing.PADDED]
+    return [packing for packing in both if packing.words_for(columns, bits) == words]
+
+
+def _packing(parts: Parts, columns: int, bits: int) -> Packing:
+    if _PACKED not in parts:
+        return Packing.STREAM
+    packing, *others = _packings(parts.sides(_PACKED)[1], columns, bits)
+    if others:
+        raise ValueError(f"its {columns} columns are too few to tell how its words are packed")
+    return packing
+
+
 def _targets(group: Settings) -> list[str]:
     targets = group.get("targets") or ["Module"]
     if not isinstance(targets, list) or not all(isinstance(each, str) for each in targets):
@@ -258,10 +271,10 @@ def _targets(group: Settings) -> list[str]:
     return targets
 
 
-def _unsigned(values: Tensor, bits: int) -> Tensor:
+def _unsigned(values: Tensor, bits: int, packing: Packing) -> Tensor:
     """Give one to a byte, from signed bytes or from words that are packed along N."""
     if values.dtype != torch.int8:
-        return split_bytes(bytes_of(values.T), bits).T
+        return split_words(values.T, bits, packing).T
     shifted = values.view(torch.uint8) + middle_code(bits)  # which wraps around
     if int(shifted.max()) >> bits:
         raise ValueError(f"its codes or zero points do not fit in {bits} bits")

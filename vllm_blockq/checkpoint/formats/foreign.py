@@ -97,6 +97,10 @@ class _ForeignCheckpoint(DecodedCheckpoint):
         self.in_fp4 = [
             name for name, own in self._members.items() if isinstance(self._readers[own[0]], Fp4)
         ]
+        for name, own in self._members.items():
+            widest = max((self._groupings[each] for each in own), key=lambda each: each.bits)
+            if widest.bits < modules[name].format.bits:
+                self.widened[name] = widest
 
     def matrix(self, name: str) -> QuantizedMatrix:
         with carrying_over(name), torch.device("cpu"):

@@ -2,7 +2,7 @@
 
     qweight  [K * bits / 32, N]       packed along K
     scales   [groups, N]
-    qzeros   [groups, N * bits / 32]  packed along N; less one, except in gptq_v2
+    qzeros   [groups, N * bits / 32]  packed along N, and read as `gptq_layout.py` says
     g_idx    [K]                      each column's group
 
 Under `sym` the zero point is the middle code. vLLM never reads such a module's qzeros, so
@@ -14,15 +14,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import FLOAT_TYPES, ceil_div, middle_code, split_bytes
+from blockq_kernels.format import FLOAT_TYPES, WIDTHS, middle_code
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
-from vllm_blockq.checkpoint.formats.groups import (
-    Grouping,
-    Values,
-    bytes_of,
-    is_reordered,
-    require_width,
-)
+from vllm_blockq.checkpoint.formats.gptq_layout import LESS_ONE, PLANAR, TRUE_ZEROS, GptqLayout
+from vllm_blockq.checkpoint.formats.groups import Grouping, Values, is_reordered, require_width
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.settings import (
     LAYOUT_KEYS,
@@ -31,9 +26,9 @@ from vllm_blockq.checkpoint.formats.settings import (
     group_size,
     refuse_features,
     require_layout,
-    section,
     whole_number,
 )
+from vllm_blockq.checkpoint.formats.words import Packing, held_bytes
 from vllm_blockq.modules import is_embedding
 
 _WORDS = (torch.int32, torch.int64, torch.int16, torch.int8)
@@ -46,11 +41,10 @@ class Gptq(DynamicFormat):
     def __init__(self, settings: Settings) -> None:
         require_width(settings["bits"])
         super().__init__(settings)
-        self._layouts = {str(settings[key]).lower() for key in LAYOUT_KEYS if settings.get(key)}
-        self._borrows = "gptqmodel" in str(section(settings, "meta").get("quantizer")).lower()
+        self._layout = GptqLayout(settings)
 
     def scheme(self, settings: Settings) -> Scheme:
-        require_layout(settings, LAYOUT_KEYS, "gptq", "gptq_v2")
+        require_layout(settings, LAYOUT_KEYS, LESS_ONE, TRUE_ZEROS, PLANAR)
         refuse_features(
             settings,
             is_marlin_format="the prepacked marlin layout",
@@ -71,11 +65,11 @@ class Gptq(DynamicFormat):
         require_width(bits := scheme.bits)
         (words, rows), (groups, _) = parts.sides("qweight"), parts.sides("scales")
         word = parts.header("qweight").dtype
-        word_bits = 8 * word.itemsize
+        word_bits, packing = 8 * word.itemsize, self._layout.packing(bits)
         columns, size, reordered = _groups(parts, scheme, words * word_bits // bits, groups)
-        parts.require("qweight", (words, rows), _WORDS)
+        parts.require("qweight", (words, rows), _WORDS if bits in WIDTHS else [torch.int32])
         parts.require("scales", (groups, rows), FLOAT_TYPES)
-        if ceil_div(columns * bits, word_bits) != words:
+        if packing.words_for(columns, bits, word_bits) != words:
             raise ValueError(
                 f"its settings give {bits} bits, and its qweight has {words * word_bits} bits for "
                 f"the {columns} columns of its g_idx"
@@ -84,35 +78,29 @@ class Gptq(DynamicFormat):
             parts.require_whole_zeros("qzeros")
         if "qzeros" in parts or not scheme.symmetric:
             types = [parts.header("qzeros").dtype if scheme.symmetric else word]
-            parts.require("qzeros", (groups, ceil_div(rows * bits, word_bits)), types)
+            parts.require("qzeros", (groups, packing.words_for(rows, bits, word_bits)), types)
         symmetric = scheme.symmetric or (self._zeros(parts, rows, bits) == middle_code(bits)).all()
         return Grouping.of(rows, columns, bits, size, bool(symmetric), reordered)
 
     def values(self, parts: Parts, grouping: Grouping) -> Values:
+        bits = grouping.bits
         return Values(
-            bytes_of(parts.read("qweight").T),
+            held_bytes(parts.read("qweight").T, bits, self._layout.packing(bits)),
             parts.read("scales").T,
-            None
-            if grouping.format.symmetric
-            else self._zeros(parts, grouping.rows, grouping.format.bits),
+            None if grouping.symmetric else self._zeros(parts, grouping.rows, bits),
         )
 
-    def _zeros(self, parts: Parts, rows: int, bits: int) -> Tensor:
-        if len(self._layouts) > 1:  # GPTQModel goes by format, and transformers by the other key
+    def grouping(self, parts: Parts) -> Grouping:
+        grouping = super().grouping(parts)
+        # GPTQModel would read planes, and vLLM a stream.
+        if grouping.bits in (5, 6, 7) and self._layout.packing(grouping.bits) is not Packing.PLANES:
             raise ValueError(
-                "its format and checkpoint_format say both gptq and gptq_v2, whose zero points "
-                "differ by one"
+                f"it has codes of {grouping.bits} bits, whose order only the format {PLANAR} fixes"
             )
-        words = parts.read("qzeros")
-        if "gptq_v2" in self._layouts:
-            zeros = split_bytes(bytes_of(words), bits)
-        elif self._borrows:
-            # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next.
-            ones = sum(1 << place for place in range(0, 8 * words.itemsize, bits))
-            zeros = split_bytes(bytes_of(words + ones), bits)
-        else:
-            zeros = (split_bytes(bytes_of(words), bits) + 1) & ((1 << bits) - 1)
-        return zeros[:, :rows].T
+        return grouping
+
+    def _zeros(self, parts: Parts, rows: int, bits: int) -> Tensor:
+        return self._layout.zeros(parts.read("qzeros"), bits)[:, :rows].T
 
 
 def _groups(parts: Parts, scheme: Scheme, most_columns: int, groups: int) -> tuple[int, int, bool]:

@@ -1,6 +1,6 @@
 """Integer codes with a scale for each group of any size, as a `QuantizedMatrix`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import NamedTuple, Self
@@ -11,34 +11,43 @@ from torch import Tensor
 
 from blockq_kernels.format import (
     BLOCK_SIZES,
-    WIDTHS,
     Format,
     QuantizedMatrix,
     ceil_div,
     join_bytes,
+    middle_code,
     row_chunks,
     split_bytes,
 )
 from blockq_kernels.slicing import stacked_format
+from vllm_blockq.checkpoint.formats.words import held_width
 from vllm_blockq.checkpoint.manifest import MatrixHeader
+
+_ANY_WIDTH = range(2, 9)
 
 
 class Values(NamedTuple):
     """Scales and zero points may also be anything that broadcasts to their shape."""
 
-    codes: Tensor  # uint8 [rows, bytes], low bits first, in the model's order of columns
+    codes: Tensor  # uint8 [rows, bytes] at the held width, in the model's order of columns
     scales: Tensor  # float [rows, groups]
     zeros: Tensor | None  # uint8 [rows, groups], one to a byte; ignored if symmetric
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """A matrix in which `group_size` weights of a row share a scale and a zero point."""
+    """A matrix in which `group_size` weights of a row share a scale and a zero point.
+
+    A width that the kernels lack is held in the next. That has room for any code less any zero
+    point, so it needs no zero points of its own.
+    """
 
     rows: int
     columns: int
     group_size: int
-    format: Format
+    bits: int  # as stored
+    symmetric: bool  # as stored
+    format: Format  # as held
 
     @classmethod
     def of(
@@ -62,7 +71,9 @@ class Grouping:
         # The largest that divides a group, so that no block spans two and rows need no padding.
         span = min(group_size, columns)
         block_size = max((size for size in BLOCK_SIZES if span % size == 0), default=least)
-        return cls(rows, columns, group_size, Format(bits, block_size, symmetric, 0, reordered))
+        held = held_width(bits)
+        format = Format(held, block_size, symmetric or held > bits, 0, reordered)
+        return cls(rows, columns, group_size, bits, symmetric, format)
 
     @property
     def groups(self) -> int:
@@ -71,15 +82,14 @@ class Grouping:
     def matrix(self, values: Values, order: Tensor | None) -> QuantizedMatrix:
         if not values.scales.isfinite().all():
             raise ValueError("its scales hold NaN or infinite values")
-        codes, zero_points = values.codes, None
-        bits, block_size = self.format.bits, self.format.block_size
-        if order is not None:
-            runs = (codes[rows] for rows in row_chunks(self.rows, self.columns, codes.device))
-            sorted_runs = (split_bytes(run, bits).index_select(1, order) for run in runs)
-            codes = torch.cat([join_bytes(run, bits) for run in sorted_runs])
+        codes, bits, block_size = values.codes, self.format.bits, self.format.block_size
+        zeros = codes.new_full((1,), middle_code(self.bits)) if self.symmetric else values.zeros
+        assert zeros is not None
+        if order is not None or bits > self.bits:
+            codes = torch.cat(list(self._recoded(codes, self._for_each_block(zeros), order)))
+        zero_points = None
         if not self.format.symmetric:
-            assert values.zeros is not None
-            zero_points = join_bytes(self._for_each_block(values.zeros), bits)
+            zero_points = join_bytes(self._for_each_block(zeros), bits)
         scales = self._for_each_block(values.scales)
         row_bytes = scales.shape[1] * block_size * bits // 8
         return QuantizedMatrix(
@@ -92,6 +102,18 @@ class Grouping:
             column_order=order,
         )
 
+    def _recoded(self, codes: Tensor, zeros: Tensor, order: Tensor | None) -> Iterator[Tensor]:
+        """Sort the columns, and centre the codes of a widened matrix, in runs of rows."""
+        bits, block_size = self.format.bits, self.format.block_size
+        for rows in row_chunks(self.rows, self.columns, codes.device):
+            run = split_bytes(codes[rows], bits)[:, : self.columns]
+            if order is not None:
+                run = run.index_select(1, order)
+            if bits > self.bits:
+                shifts = middle_code(bits) - zeros[rows]
+                run = run + shifts.repeat_interleave(block_size, 1)[:, : self.columns]
+            yield join_bytes(run, bits)
+
     def _for_each_block(self, of_groups: Tensor) -> Tensor:
         starts = torch.arange(0, self.columns, self.format.block_size, device=of_groups.device)
         return of_groups.expand(self.rows, self.groups).index_select(1, starts // self.group_size)
@@ -103,9 +125,10 @@ def stacked_header(groupings: Sequence[Grouping]) -> MatrixHeader:
     return MatrixHeader(sum(grouping.rows for grouping in groupings), groupings[0].columns, format)
 
 
-def require_width(bits: object) -> None:
-    if type(bits) is not int or bits not in WIDTHS:
-        raise ValueError(f"it has codes of {brief(bits)} bits, and blockq runs 2, 4 or 8")
+def require_width(bits: object, widths: Sequence[int] = _ANY_WIDTH) -> None:
+    if type(bits) is not int or bits not in widths:
+        choices = f"{', '.join(map(str, widths[:-1]))} or {widths[-1]}"
+        raise ValueError(f"it has codes of {brief(bits)} bits, and blockq reads {choices} there")
 
 
 def is_reordered(group_index: Tensor, group_size: int) -> bool:
@@ -115,8 +138,3 @@ def is_reordered(group_index: Tensor, group_size: int) -> bool:
     if (group_index.sort().values != in_order).any():
         raise ValueError(f"its g_idx does not give each group {group_size} columns")
     return True
-
-
-def bytes_of(words: Tensor) -> Tensor:
-    """View each row as bytes. Words fill from the low bits up, as our bytes do."""
-    return words.reshape(-1).contiguous().view(torch.uint8).view(len(words), -1)

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from blockq_kernels.format import FLOAT_TYPES, ceil_div, split_bytes
+from blockq_kernels.format import FLOAT_TYPES, WIDTHS, ceil_div, split_bytes
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.foreign import IntegerFormat
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, require_width
@@ -46,7 +46,7 @@ class Olive(IntegerFormat):
     SUFFIXES = ("qweight", "scales", "qzeros", "weight_qweight")
 
     def __init__(self, settings: Settings) -> None:
-        require_width(settings["bits"])
+        require_width(settings["bits"], WIDTHS)
         self._default, overrides = _Scheme.parse(settings), section(settings, "overrides")
         schemes = {key: _Scheme.parse({**settings, **section(overrides, key)}) for key in overrides}
         self._overrides = Rules(schemes.items(), match_whole=True)
@@ -67,7 +67,7 @@ class Olive(IntegerFormat):
         parts.require_whole_zeros("qzeros")
         names = [parts.owner, parts.owner.rpartition(".")[0]] if parts.within else [parts.owner]
         bits, size, symmetric = next(iter(self._overrides.of(*names)), self._default)
-        require_width(bits)
+        require_width(bits, WIDTHS)
         rows, row_bytes = parts.sides("qweight")
         columns = row_bytes * 8 // bits
         grouping = Grouping.of(rows, columns, bits, size if size > 0 else columns, symmetric)

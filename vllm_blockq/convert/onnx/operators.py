@@ -9,7 +9,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from blockq_kernels import QuantizedMatrix
-from blockq_kernels.format import ceil_div, join_bytes, split_bytes
+from blockq_kernels.format import WIDTHS, ceil_div, join_bytes, split_bytes
 from blockq_kernels.slicing import take_rows
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, is_reordered, require_width
 from vllm_blockq.convert.onnx.graph import NIBBLES, Graph, Node
@@ -162,7 +162,7 @@ def _stack(
     graph: Graph, node: Node, layer: str, codes: int, scales: int, zero_points: int
 ) -> Iterator[QuantizedMatrix]:
     common_bits = node.attributes.get("expert_weight_bits", 4)
-    require_width(bits := node.attributes.get(f"{layer}_expert_weight_bits", common_bits))
+    require_width(bits := node.attributes.get(f"{layer}_expert_weight_bits", common_bits), WIDTHS)
     _require_bytes(graph, node, codes)
     stack = graph.read(node, codes)
     if stack.ndim != 3:
@@ -217,5 +217,5 @@ def _read(graph: Graph, node: Node, place: int, *shape: int) -> Tensor:
 
 def _format(node: Node) -> tuple[int, int]:
     """Give a node's bits and block size."""
-    require_width(bits := node.attributes.get("bits", 4))
+    require_width(bits := node.attributes.get("bits", 4), WIDTHS)
     return bits, node.attributes.get("block_size", 128)
