@@ -94,6 +94,7 @@ def test_experts_keep_their_codes_except_for_a_cpu(tmp_path, cpu):
     assert of_experts == {None if cpu else Format(4, 32, False)}
     assert formats["model.layers.0.self_attn.o_proj"] == Format(4, 32, False)
     assert ("--cpu" in result.limits[0]) != cpu
+    assert "for vLLM alone" in result.limits[1]
 
 
 @pytest.mark.parametrize("model", ["version_1/dense", "version_1/moe", "version_2/moe"])

@@ -21,7 +21,7 @@ from vllm_blockq.export.widening import widened
 
 
 class CompressedTensors(Target):
-    library = "transformers"
+    library = "vllm"
     usage = "With this folder or its name as `PATH`:\n\n```sh\nvllm serve PATH\n```"
 
     def __init__(self, contents: Contents, cpu: bool) -> None:
@@ -39,6 +39,11 @@ class CompressedTensors(Target):
             )
         else:
             self.limits.append("vLLM needs a GPU for these codes, or a CPU with AVX-512.")
+        if self._formats and any(".experts." in name for name in contents.sizes):
+            self.limits.append(
+                "It is for vLLM alone: transformers drops the zero points of such experts, and "
+                "does not find those in float."
+            )
 
     def write(self, folder: Path) -> int:
         config = dict(self._contents.config)
