@@ -13,6 +13,7 @@ from support.foreign import ROOT, edited, with_random_zeros
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import open_checkpoint, rules
 
+BY_AUTOROUND = {"autoround_version": "0.7.1", "meta": None}
 OUT = "model.layers.1.self_attn.o_proj"
 ENDLESS = r"(.*)*(.*)*\2[!?]"
 
@@ -66,6 +67,9 @@ def zero_points(value, dtype):
         ("gptq", {"format": "gptq_v2", "checkpoint_format": "gptq_v2"}),
         ("gptq", {"tensors": with_random_zeros, "sym": False, "dynamic": {".*": {"sym": True}}}),
         ("gptq", {"sym": False}),
+        ("gptq", BY_AUTOROUND),
+        ("gptq_v2", BY_AUTOROUND | {"sym": True}),
+        ("gptq_6_0", {"autoround_version": "0.7.1"}),  # and saved again by GPTQModel
         ("gptq", {"dynamic": {".*qkv_proj": {"sym": False}}}),
         ("gptq_2_bits", {"sym": None, "group_size": None}),
         ("gptq_2_bits", {"sym": True, "dynamic": {"+:model": {"sym": False}, ".*": {"sym": True}}}),
@@ -120,6 +124,7 @@ def with_a_symmetric_group_too(config):
             {"dynamic": {".*qkv_proj": {"sym": False}}, "tensors": with_random_zeros},
             "a dynamic rule that matches no module",
         ),
+        ("gptq", BY_AUTOROUND | {"tensors": with_random_zeros}, "qzeros hold -1"),
         ("gptq_v2", {"checkpoint_format": "gptq"}, "both gptq and gptq_v2"),
         ("gptq_moe", {"desc_act": False}, "activation order, and its desc_act is false"),
         ("gptq_act_order", {"dynamic": None}, "its settings give 4 bits"),

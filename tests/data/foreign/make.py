@@ -4,6 +4,7 @@ Each tool needs an environment of its own:
 
     autoround*          auto-round==0.16.1
     autoround_0_4*      auto-round==0.4.7 transformers==4.51.3 numpy<2 pyarrow<21
+    autoround_0_5*      auto-round==0.5.1 transformers==4.51.3 numpy<2 pyarrow<21
     gptq*               gptqmodel==7.6.0
     gptq_6_0*           gptqmodel==6.0.3 transformers==5.4.0 kernels==0.12.3 requests
     awq*                autoawq==0.2.9 transformers==4.51.3
@@ -277,6 +278,11 @@ FIXTURES = {
         partial(early_autoround, format="auto_round:exllamav2", sym=False, layer_config=WIDER_DOWN),
     ),
     "autoround_0_4_w4a8": ("llama", True, partial(early_autoround, format="auto_round", **W4A8)),
+    "autoround_0_5": (
+        "llama",
+        True,
+        partial(early_autoround, format="auto_round:gptqmodel", sym=False),
+    ),
     "gptq": ("llama", True, partial(gptqmodel, sym=True, desc_act=False)),
     "gptq_act_order": (
         "llama",

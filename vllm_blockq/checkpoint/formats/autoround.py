@@ -12,14 +12,13 @@ A symmetric scale has the sign that puts its group's peak on the lowest code.
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from itertools import combinations
 from reprlib import repr as brief
 
 from vllm_blockq.checkpoint.formats.awq import Awq
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
 from vllm_blockq.checkpoint.formats.gptq import Gptq
-from vllm_blockq.checkpoint.formats.gptq_layout import LESS_ONE, TRUE_ZEROS
+from vllm_blockq.checkpoint.formats.gptq_layout import AUTOROUND_RELEASE, LESS_ONE, TRUE_ZEROS
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, require_width
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.rules import EXPRESSION
@@ -31,7 +30,6 @@ from vllm_blockq.checkpoint.formats.settings import (
     section,
     whole_number,
 )
-from vllm_blockq.checkpoint.formats.words import split_words
 
 _AWQ = "gemm"  # as AWQ names its layout
 _PACKINGS = {
@@ -51,7 +49,8 @@ class AutoRound(DynamicFormat):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._packing = _packing(settings)
-        layout = {"bits": 4, "format": self._packing}  # each module's scheme gives its own bits
+        # Each module's scheme gives its own bits.
+        layout = {"bits": 4, "format": self._packing, AUTOROUND_RELEASE: None}
         self._layout = Awq(layout) if self._packing == _AWQ else Gptq(layout)
 
     def scheme(self, settings: Settings) -> Scheme:
@@ -91,21 +90,13 @@ class AutoRound(DynamicFormat):
             raise ValueError(f"it stores codes, and its settings give it {scheme.bits} bits")
         if self._packing == _AWQ and "g_idx" in parts:
             raise ValueError("it stores a g_idx, and AWQ's packing has none")
-        # AutoRound's kernels read qzeros even under sym, and vLLM's do not.
-        grouping = self._layout.fit(parts, replace(scheme, symmetric=None))
+        grouping = self._layout.fit(parts, scheme)
         if grouping.format.reordered:
             raise ValueError("its g_idx gives an activation order, which AutoRound does not have")
-        if grouping.symmetric:
-            return grouping
-        if scheme.symmetric:
+        if scheme.symmetric and not grouping.symmetric:
             raise ValueError(
                 "its settings call it symmetric, and under their packing_format its qzeros hold "
                 "other values than the middle code"
-            )
-        if self._packing == LESS_ONE and _has_wrapped_zero(parts, scheme.bits):
-            raise ValueError(
-                "its qzeros hold -1, which AutoRound reads as no code, and which its earlier "
-                "releases wrote over the neighbouring zero points"
             )
         return grouping
 
@@ -138,6 +129,8 @@ def _packing(settings: Settings) -> str:
             f"its packing_format is {brief(given['packing_format'])}, and its backend "
             f"{brief(given['backend'])} reads another layout"
         )
+    if "gptqmodel" in given[key] and str(settings.get(AUTOROUND_RELEASE)).startswith("0.5."):
+        return LESS_ONE  # those releases took the name for auto_gptq's
     return layouts[key]
 
 
@@ -151,7 +144,3 @@ def _holders(keys: Collection[str], modules: Collection[str]) -> dict[str, list[
             if (run := ".".join(steps[start:end])) in keys:
                 holders[run].append(module)
     return holders
-
-
-def _has_wrapped_zero(parts: Parts, bits: int) -> bool:
-    return bool((split_words(parts.read("qzeros"), bits) == (1 << bits) - 1).any())

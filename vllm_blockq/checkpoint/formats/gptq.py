@@ -6,7 +6,8 @@
     g_idx    [K]                      each column's group
 
 Under `sym` the zero point is the middle code. vLLM never reads such a module's qzeros, so
-checkpoints are in use that hold anything there.
+checkpoints are in use that hold anything there. AutoRound's are read even so, as it
+sets `sym` though some modules have zero points.
 """
 
 from dataclasses import replace
@@ -74,12 +75,13 @@ class Gptq(DynamicFormat):
                 f"its settings give {bits} bits, and its qweight has {words * word_bits} bits for "
                 f"the {columns} columns of its g_idx"
             )
-        if not scheme.symmetric:
+        reads_zeros = not scheme.symmetric or self._layout.is_by_autoround
+        if reads_zeros:
             parts.require_whole_zeros("qzeros")
-        if "qzeros" in parts or not scheme.symmetric:
-            types = [parts.header("qzeros").dtype if scheme.symmetric else word]
+        if "qzeros" in parts or reads_zeros:
+            types = [word if reads_zeros else parts.header("qzeros").dtype]
             parts.require("qzeros", (groups, packing.words_for(rows, bits, word_bits)), types)
-        symmetric = scheme.symmetric or (self._zeros(parts, rows, bits) == middle_code(bits)).all()
+        symmetric = not reads_zeros or (self._zeros(parts, rows, bits) == middle_code(bits)).all()
         return Grouping.of(rows, columns, bits, size, bool(symmetric), reordered)
 
     def values(self, parts: Parts, grouping: Grouping) -> Values:
@@ -92,7 +94,7 @@ class Gptq(DynamicFormat):
 
     def grouping(self, parts: Parts) -> Grouping:
         grouping = super().grouping(parts)
-        # GPTQModel would read planes, and vLLM a stream.
+        # GPTQModel would read planes, and vLLM a stream. `fit` also serves AutoRound's streams.
         if grouping.bits in (5, 6, 7) and self._layout.packing(grouping.bits) is not Packing.PLANES:
             raise ValueError(
                 f"it has codes of {grouping.bits} bits, whose order only the format {PLANAR} fixes"

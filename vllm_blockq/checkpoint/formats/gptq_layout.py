@@ -15,6 +15,7 @@ from vllm_blockq.checkpoint.formats.settings import LAYOUT_KEYS, Settings, secti
 from vllm_blockq.checkpoint.formats.words import Packing, split_words
 
 LESS_ONE, TRUE_ZEROS, PLANAR = "gptq", "gptq_v2", "gptq_p"
+AUTOROUND_RELEASE = "autoround_version"
 
 _GPTQMODEL = re.compile(r"gptqmodel(:v?(\d+)\.(\d+)\.(\d+))?")
 # GPTQModel subtracts the ones from whole words, so a zero point of 0 borrows from the next.
@@ -30,6 +31,7 @@ class GptqLayout:
         self._names = sorted({str(settings[k]).lower() for k in LAYOUT_KEYS if settings.get(k)})
         self._usual_bits: int = settings["bits"]
         self._gptqmodel = _GPTQMODEL.search(str(section(settings, "meta").get("quantizer")).lower())
+        self.is_by_autoround = AUTOROUND_RELEASE in settings and not self._gptqmodel
 
     def packing(self, bits: int) -> Packing:
         is_planar = bits not in WIDTHS and PLANAR in self._names and self._name() == PLANAR
@@ -41,7 +43,13 @@ class GptqLayout:
             return split_words(words, bits, self.packing(bits))
         if self._gptqmodel and (ones := self._ones_subtracted(words, bits)) is not None:
             return split_words(words + ones, bits)
-        return (split_words(words, bits) + 1) & ((1 << bits) - 1)
+        zeros = (split_words(words, bits) + 1) & ((1 << bits) - 1)
+        if self.is_by_autoround and not zeros.all():
+            raise ValueError(
+                "its qzeros hold -1, which AutoRound reads as no code, and which its earlier "
+                "releases wrote over the neighbouring zero points"
+            )
+        return zeros
 
     def _name(self) -> str:
         if len(self._names) > 1:  # GPTQModel goes by format, and transformers by the other key
