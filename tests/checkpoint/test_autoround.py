@@ -7,7 +7,7 @@ import torch
 
 from blockq_kernels import dequantize, pack, reference
 from blockq_kernels.folding import with_gains
-from support.foreign import FLOAT_TABLE, NAMES, ROOT, decoded_by_tool, edited
+from support.foreign import FLOAT_TABLE, NAMES, ROOT, decoded_by_tool, edited, with_random_zeros
 from support.matrices import randn
 from support.tiny_models import read_tensors
 from vllm_blockq.checkpoint.formats import open_checkpoint
@@ -175,6 +175,7 @@ def test_negative_scales_multiply_at_both_widths_of_activations(module):
         ("autoround", {"backend": "auto_round:exllamav2"}, "reads another layout"),
         ("autoround", {"packing_format": "auto_round"}, "call it symmetric"),
         ("autoround", setting("qzeros", torch.zeros(4, 8).int()), "call it symmetric"),
+        ("autoround", {"tensors": with_random_zeros}, "hold -1"),
         ("autoround_awq", {"sym": True}, "call it symmetric"),
         ("autoround", {"packing_format": "auto_round:auto_awq"}, "its tensors then hold"),
         ("autoround_awq", {"packing_format": "auto_round"}, "its tensors then hold"),

@@ -83,13 +83,9 @@ class Grouping:
         if not values.scales.isfinite().all():
             raise ValueError("its scales hold NaN or infinite values")
         codes, bits, block_size = values.codes, self.format.bits, self.format.block_size
-        zeros = codes.new_full((1,), middle_code(self.bits)) if self.symmetric else values.zeros
-        assert zeros is not None
         if order is not None or bits > self.bits:
-            codes = torch.cat(list(self._recoded(codes, self._for_each_block(zeros), order)))
-        zero_points = None
-        if not self.format.symmetric:
-            zero_points = join_bytes(self._for_each_block(zeros), bits)
+            codes = torch.cat(list(self._recoded(values, order)))
+        zero_points = None if self.format.symmetric else join_bytes(self._zeros(values), bits)
         scales = self._for_each_block(values.scales)
         row_bytes = scales.shape[1] * block_size * bits // 8
         return QuantizedMatrix(
@@ -102,17 +98,24 @@ class Grouping:
             column_order=order,
         )
 
-    def _recoded(self, codes: Tensor, zeros: Tensor, order: Tensor | None) -> Iterator[Tensor]:
+    def _recoded(self, values: Values, order: Tensor | None) -> Iterator[Tensor]:
         """Sort the columns, and centre the codes of a widened matrix, in runs of rows."""
         bits, block_size = self.format.bits, self.format.block_size
-        for rows in row_chunks(self.rows, self.columns, codes.device):
-            run = split_bytes(codes[rows], bits)[:, : self.columns]
+        shifts = middle_code(bits) - self._zeros(values) if bits > self.bits else None
+        for rows in row_chunks(self.rows, self.columns, values.codes.device):
+            run = split_bytes(values.codes[rows], bits)[:, : self.columns]
             if order is not None:
                 run = run.index_select(1, order)
-            if bits > self.bits:
-                shifts = middle_code(bits) - zeros[rows]
-                run = run + shifts.repeat_interleave(block_size, 1)[:, : self.columns]
+            if shifts is not None:
+                run = run + shifts[rows].repeat_interleave(block_size, 1)[:, : self.columns]
             yield join_bytes(run, bits)
+
+    def _zeros(self, values: Values) -> Tensor:
+        """Give each block's stored zero point."""
+        if self.symmetric:
+            return self._for_each_block(values.codes.new_full((1,), middle_code(self.bits)))
+        assert values.zeros is not None
+        return self._for_each_block(values.zeros)
 
     def _for_each_block(self, of_groups: Tensor) -> Tensor:
         starts = torch.arange(0, self.columns, self.format.block_size, device=of_groups.device)
