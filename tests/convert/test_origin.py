@@ -116,8 +116,8 @@ def test_a_calibrated_checkpoint_accepts_its_source_in_any_type(tmp_path, made_o
     model = randomize(tiny_model("llama", num_hidden_layers=1).float())
     model.model.norm.weight.data[:8] *= 1e-7  # where float16 has fewer bits than bfloat16
     checkpoint = calibrated(saved(model.to(made_of), tmp_path / "float"))
-    require_made_from(checkpoint, Folder(tmp_path / "float"))
-    require_made_from(checkpoint, Folder(saved(model.to(copy), tmp_path / "copy")))
+    require_made_from(checkpoint, open_checkpoint(tmp_path / "float"))
+    require_made_from(checkpoint, open_checkpoint(saved(model.to(copy), tmp_path / "copy")))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -126,7 +126,9 @@ def test_a_calibrated_checkpoint_refuses_a_merged_adapter(source, tmp_path, dtyp
     model = get_peft_model(model, LoraConfig(r=2, target_modules=["v_proj"]))
     model.get_parameter(next(n for n, _ in model.named_parameters() if "_B" in n)).data += 1e-3
     with pytest.raises(ValueError, match="their fingerprint differs"):
-        require_made_from(checkpoint, Folder(saved(model.merge_and_unload(), tmp_path / "merged")))
+        require_made_from(
+            checkpoint, open_checkpoint(saved(model.merge_and_unload(), tmp_path / "merged"))
+        )
 
 
 def test_the_fingerprint_tells_what_the_codes_cannot(source):
@@ -134,14 +136,14 @@ def test_the_fingerprint_tells_what_the_codes_cannot(source):
     tensors["model.embed_tokens.weight"][-1] *= 2
     write_tensors(source, tensors)
     with pytest.raises(ValueError, match="their fingerprint differs"):
-        require_made_from(checkpoint, Folder(source))
+        require_made_from(checkpoint, open_checkpoint(source))
 
 
 def test_without_calibration_experts_may_be_stacked_anew(tmp_path):
     model = tiny_model("qwen3_moe", num_hidden_layers=1)
     checkpoint = open_checkpoint(store(saved(model, tmp_path / "float")))
     stacked = saved(model, tmp_path / "stacked", save_original_format=False)
-    require_made_from(checkpoint, Folder(stacked))
+    require_made_from(checkpoint, open_checkpoint(stacked))
 
 
 def test_calibrated_tensors_are_read_once_and_stored(tmp_path):

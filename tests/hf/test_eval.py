@@ -28,7 +28,6 @@ from support.tiny_models import (
     tiny_model,
     write_tensors,
 )
-from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.convert.driver import quantize_checkpoint
 from vllm_blockq.evaluation.origin import require_made_from
@@ -240,13 +239,13 @@ def test_a_fine_tune_of_the_first_layer_is_told_under_other_names(made, tmp_path
     checkpoint, up = open_checkpoint(stored), "layers.0.mlp.up_proj.weight"
     tensors = {name.removeprefix("model."): t for name, t in read_tensors(source).items()}
     write_tensors(other := shutil.copytree(source, tmp_path / "other"), tensors)
-    require_made_from(checkpoint, Folder(other))
+    require_made_from(checkpoint, open_checkpoint(other))
     write_tensors(other, tensors | {up: tensors[up].flip(0)})
     with pytest.raises(ValueError, match=f"{up} differs"):
-        require_made_from(checkpoint, Folder(other))
+        require_made_from(checkpoint, open_checkpoint(other))
     edit_config(other, lambda config: config.update(hidden_act="gelu"))
     with pytest.raises(ValueError, match="hidden_act differs"):
-        require_made_from(checkpoint, Folder(other))
+        require_made_from(checkpoint, open_checkpoint(other))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
@@ -266,7 +265,7 @@ def test_another_tools_checkpoint_may_have_rescaled_its_layers(run, tmp_path):
     model.save_pretrained("other")
     model.model.norm.weight.data[:] = read_tensors(foreign.ROOT / "awq")["model.norm.weight"]
     model.save_pretrained("unscaled")
-    require_made_from(open_checkpoint(converted), Folder("unscaled"))
+    require_made_from(open_checkpoint(converted), open_checkpoint("unscaled"))
     assert "their model.norm.weight differs" in run(path=converted, against="other")
 
 

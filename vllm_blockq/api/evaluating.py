@@ -21,7 +21,7 @@ from vllm_blockq.evaluation.blame import divergence_with, packed_kinds, packed_l
 from vllm_blockq.evaluation.int8 import use_8_bit_activations
 from vllm_blockq.evaluation.loading import without_bars, without_warnings
 from vllm_blockq.evaluation.models import Pair, open_original
-from vllm_blockq.evaluation.origin import require_made_from, require_same_fp4
+from vllm_blockq.evaluation.origin import require_made_from
 from vllm_blockq.evaluation.scores import logits_of, score
 from vllm_blockq.evaluation.texts import Text
 from vllm_blockq.evaluation.turns import on_device, predictions
@@ -71,8 +71,7 @@ def run_evaluation(
     with without_warnings(), as_folder(against, tokenizer, flags.against_revision) as name:
         source = open_original(Folder(name, flags.against_revision))
         pair = Pair(checkpoint, source, flags.trust_remote_code)
-        require_made_from(checkpoint, source.folder)
-        require_same_fp4(checkpoint, source)
+        require_made_from(checkpoint, source)
         if lacks_tokenizer and not has_tokenizer(checkpoint.folder.fetch(["*"])):
             raise ValueError(f"{path} has no tokenizer. Pass the loaded model's as tokenizer=.")
         reader = pair.tokenizer(checkpoint.folder if lacks_tokenizer else source.folder)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,27 +21,24 @@ _MOST_ASTRAY = 0.001
 _SETTINGS = ("hidden_act", "hidden_activation", "activation_function", "rope_theta", "rms_norm_eps")
 
 
-def require_made_from(checkpoint: Checkpoint, original: Folder) -> None:
+def require_made_from(checkpoint: Checkpoint, original: Checkpoint) -> None:
     """Compare the configs, each tensor that both hold, whatever its prefix, and the fingerprint."""
-    for difference in _differences(checkpoint, original):
-        _refuse(checkpoint, original, difference)
+    origin = checkpoint.manifest.origin
+    named = f", {origin.source_in_words()}" if origin and origin.source else ""
+    differences = _differences(checkpoint, original.folder), _in_fp4(checkpoint, original)
+    for difference in chain(*differences):
+        raise ValueError(
+            f"{checkpoint.folder.name} was not made from {original.folder.name}: {difference}. "
+            f"Give --against the model that was quantized{named}."
+        )
 
 
-def require_same_fp4(checkpoint: Checkpoint, original: Checkpoint) -> None:
+def _in_fp4(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[str]:
     """Compare the codes that carry over from FP4, which no fingerprint covers."""
     for name in filter(checkpoint.modules.__contains__, original.in_fp4):
         ours, theirs = checkpoint.matrix(name), original.matrix(name)
         if not (ours.codes.equal(theirs.codes) and ours.scales.equal(theirs.scales)):
-            _refuse(checkpoint, original.folder, f"their {name} differs")
-
-
-def _refuse(checkpoint: Checkpoint, original: Folder, difference: str) -> NoReturn:
-    origin = checkpoint.manifest.origin
-    named = f", {origin.source_in_words()}" if origin and origin.source else ""
-    raise ValueError(
-        f"{checkpoint.folder.name} was not made from {original.name}: {difference}. "
-        f"Give --against the model that was quantized{named}."
-    )
+            yield f"their {name} differs"
 
 
 def _differences(checkpoint: Checkpoint, original: Folder) -> Iterator[str]:
