@@ -38,14 +38,14 @@ def obstacle(engine: VllmConfig) -> str | None:
 
 def fuse(norm: Any, model: nn.Module, engine: VllmConfig) -> bool:
     has_pass = graph_pass.is_installed(engine.compilation_config)
-    if has_pass and isinstance(norm, GemmaRMSNorm):
-        return False  # the graph computes its gain, and the pass takes only a stored one
     is_known = type(norm) in (RMSNorm, GemmaRMSNorm) or type(norm).__name__ == _QWEN3_5
     is_whole = getattr(norm, "has_weight", True) and not getattr(norm, "variance_size_override", 0)
     is_plain = norm.weight.dtype == engine.model_config.dtype and len(norm.weight) % 8 == 0
     if is_known and is_whole and is_plain:
         vars(norm).update(blockq_has_pass=has_pass, forward=MethodType(_forward, norm))
-    return bool((is_known or has_pass) and is_whole and is_plain)
+    # A graph computes Gemma's gain, and the pass takes only a stored one.
+    is_reached = not isinstance(norm, GemmaRMSNorm) if has_pass else is_known
+    return bool(is_reached and is_whole and is_plain)
 
 
 def _forward(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
