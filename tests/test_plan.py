@@ -52,7 +52,7 @@ def test_head_is_corrected_below_8_bits(options, expected):
         ({"embedding_rank": 33}, "embedding_rank = 33: .*less than or equal to 32"),
         ({"embedding_rank": -1}, "greater than or equal to 0"),
         ({"embedding_rank": True}, "valid integer"),
-        ({"bits": 3}, r"blockq\.bits = 3: the choices are .*4"),
+        ({"bits": 7}, r"blockq\.bits = 7: the choices are .*4"),
         ({"bits": "4"}, "the choices are"),
         ({"bits": 4.0}, "the choices are"),
         ({"bits": 16}, "the choices are"),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from benchmarks.common.harness import SHAPES, copies_past_l2, microseconds, print_header, print_row
 from blockq_kernels import gather_block_quantized, matmul_nbits
-from blockq_kernels.format import WIDTHS
+from blockq_kernels.ort.checks import WIDTHS
 
 TABLE_ROWS, PICKED_ROWS, WIDTH = 262144, 65536, 4096
 

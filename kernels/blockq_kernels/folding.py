@@ -111,9 +111,13 @@ def _rotated_chunks(weight: PackedMatrix) -> Iterator[tuple[slice, Tensor, Tenso
 def _rotated_codes(fields: Fields, weight: PackedMatrix) -> tuple[Tensor, Tensor]:
     """Exact whole numbers as [row, run, column], and their scales as [row, run, 1]."""
     layout, run = weight.layout, rotated_run(weight.layout.format)
-    steps = fields.codes.float().sub_(fields.zeros[..., None].float()).flatten(1)
+    steps, scales = fields.steps(layout.format).flatten(1), fields.scales.float()
+    if layout.format.is_fp4:  # twice its values are whole
+        steps, scales = steps.mul_(2), scales / 2
+    if fields.global_scales is not None:
+        scales *= fields.global_scales[:, None]
     codes = rotate(steps[:, : layout.columns], run).unflatten(1, (-1, run))
-    scales = fields.scales.float().repeat_interleave(layout.format.block_size // run, dim=1)
+    scales = scales.repeat_interleave(layout.format.block_size // run, dim=1)
     return codes, F.pad(scales, (0, codes.shape[1] - scales.shape[1]))[..., None]
 
 
@@ -128,9 +132,11 @@ def _folded(codes: Tensor, scales: Tensor, gains: Tensor, weight: PackedMatrix) 
 
 
 def _ratio_steps(weight: PackedMatrix, rows: int) -> Tensor:
-    """As [row, 1, 1]. The kernels leave the codes of a strip's last eight rows shifted."""
+    """As [row, 1, 1]. The kernels leave narrow integers of a strip's last 8 rows shifted."""
+    format = weight.layout.format
+    place = format.bits if format.bits <= 4 and not format.is_fp4 else 0
     is_shifted = torch.arange(rows, device=weight.data.device) % STRIP_ROWS >= STRIP_ROWS // 2
-    return 2.0 ** (is_shifted[:, None, None] * (weight.layout.format.bits % 8))
+    return 2.0 ** (is_shifted[:, None, None] * place)
 
 
 def _divided(numerator: float, denominators: Tensor) -> Tensor:

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from blockq_kernels import subnormal
+from blockq_kernels import e2m1, subnormal
+from blockq_kernels.bitstream import join_bytes, split_bytes
 
-WIDTHS = (2, 4, 8)
+WIDTHS = (2, 3, 4, 5, 6, 8)
+KINDS = ("int", *e2m1.SCALE_TYPES)
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_RANK = 32
@@ -24,6 +25,7 @@ class Format:
     symmetric: bool
     rank: int = 0  # of the low-rank correction; 0 is none
     reordered: bool = False  # whether it has a column order, which is an act-order permutation
+    kind: str = "int"  # of its codes
 
     def __post_init__(self) -> None:
         for name, choices in (("bits", WIDTHS), ("block_size", BLOCK_SIZES)):
@@ -34,8 +36,27 @@ class Format:
             raise ValueError(f"rank must be from 0 to {MAX_RANK}, got {self.rank!r}")
         if self.rank and self.reordered:
             raise ValueError("a matrix cannot have both a correction and a column_order")
+        if self.kind not in KINDS:
+            raise ValueError(f"kind must be one of {list(KINDS)}, got {self.kind!r}")
+        is_plain = self.symmetric and not (self.rank or self.reordered)
+        if self.is_fp4 and not (self.bits == 4 and self.block_size <= 32 and is_plain):
+            raise ValueError(
+                f"{self.kind} has 4 bits in blocks of 16 or 32, and no zero points, correction or "
+                "column_order"
+            )
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.kind != "int"
+
+    @property
+    def zero_code(self) -> int:
+        """The code that stands for zero, where there are no zero points."""
+        return 0 if self.is_fp4 else middle_code(self.bits)
 
     def __str__(self) -> str:
+        if self.is_fp4:
+            return f"{self.kind.upper()} in blocks of {self.block_size}"
         kind = "symmetric" if self.symmetric else "with zero points"
         correction = f", with a correction of rank {self.rank}" if self.rank else ""
         return f"{self.bits} bits in blocks of {self.block_size}, {kind}{correction}"
@@ -59,7 +80,10 @@ class QuantizedMatrix:
     """An [N, K] matrix whose weights are `(code - zero_point) * scale`.
 
     Each row is cut into `blocks = ceil(K / block_size)` blocks, and the last is stored whole.
-    Codes and zero points fill a byte from the low bits up, and each row starts on a new byte.
+    Codes and zero points lie end to end, low bits first, and each row starts on a new byte.
+
+    In FP4 (`e2m1.py`) a weight is `value(code) * scale`, times its row's global scale in NVFP4.
+    The scales have the type of the weights here too, and only values that their 8 bits can hold.
     """
 
     codes: Tensor  # uint8 [N, blocks, block_size * bits / 8]
@@ -71,12 +95,14 @@ class QuantizedMatrix:
     block_size: int = 32
     correction: Correction | None = None
     column_order: Tensor | None = None  # int32 [K]; stored column j is column `column_order[j]`
+    kind: str = "int"
+    global_scales: Tensor | None = None  # float32 [N], in NVFP4 alone
     format: Format = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         rank = 0 if self.correction is None else _checked_rank(self.correction)
         symmetric, reordered = self.zero_points is None, self.column_order is not None
-        format = Format(self.bits, self.block_size, symmetric, rank, reordered)
+        format = Format(self.bits, self.block_size, symmetric, rank, reordered, self.kind)
         object.__setattr__(self, "format", format)
         check_type("codes", self.codes, Tensor)
         if self.codes.dim() != 3 or self.rows < 1 or self.columns < 1:
@@ -91,6 +117,10 @@ class QuantizedMatrix:
         if self.zero_points is not None:
             shape = (rows, ceil_div(blocks * self.bits, 8))
             check_tensor("zero_points", self.zero_points, shape, (torch.uint8,), device)
+        if (self.kind == "nvfp4") != (self.global_scales is not None):
+            raise ValueError("global_scales must be given if and only if the kind is nvfp4")
+        if self.global_scales is not None:
+            check_tensor("global_scales", self.global_scales, (rows,), (torch.float32,), device)
         if correction := self.correction:
             like = (self.scales.dtype,), device
             check_tensor("correction.right", correction.right, (rank, self.columns), *like)
@@ -114,7 +144,7 @@ class QuantizedMatrix:
     ) -> "QuantizedMatrix":
         """The matrix on `device`, with its scales and correction in `dtype`.
 
-        A block whose scale is too small to survive that is coded afresh.
+        A block of integers whose scale is too small to survive that is coded afresh.
         """
         correction = self.correction and Correction(
             *(factor.to(device, dtype) for factor in vars(self.correction).values())
@@ -126,18 +156,21 @@ class QuantizedMatrix:
             zero_points=None if self.zero_points is None else self.zero_points.to(device),
             correction=correction,
             column_order=None if self.column_order is None else self.column_order.to(device),
+            global_scales=None if self.global_scales is None else self.global_scales.to(device),
         )
-        if moved.scales.dtype in (self.scales.dtype, torch.float32) or moved.scales.is_meta:
+        is_exact = moved.scales.dtype in (self.scales.dtype, torch.float32)
+        if is_exact or self.format.is_fp4 or moved.scales.is_meta:
             return moved
         return _with_tiny_blocks_recoded(moved, self.scales)
 
     def fields(self, rows: slice | Tensor) -> "Fields":
         scales = self.scales[rows]
         if self.zero_points is None:
-            zeros = torch.full_like(scales, middle_code(self.bits), dtype=torch.uint8)
+            zeros = torch.full_like(scales, self.format.zero_code, dtype=torch.uint8)
         else:
             zeros = split_bytes(self.zero_points[rows], self.bits)[:, : scales.shape[1]]
-        return Fields(split_bytes(self.codes[rows], self.bits), scales, zeros)
+        global_scales = None if self.global_scales is None else self.global_scales[rows]
+        return Fields(split_bytes(self.codes[rows], self.bits), scales, zeros, global_scales)
 
 
 @dataclass(frozen=True)
@@ -146,17 +179,32 @@ class Fields:
 
     codes: Tensor  # uint8 [rows, blocks, block_size]
     scales: Tensor  # float [rows, blocks]
-    zeros: Tensor  # uint8 [rows, blocks]; the middle code if symmetric
+    zeros: Tensor  # uint8 [rows, blocks]; the format's `zero_code` if symmetric
+    global_scales: Tensor | None = None  # float32 [rows]
+
+    def steps(self, format: Format) -> Tensor:
+        """What the scales multiply, in float32."""
+        if format.is_fp4:
+            return e2m1.values_of(self.codes)
+        return self.codes.float().sub_(self.zeros[..., None].float())
 
 
 def from_fields(chunks: Iterator[Fields], columns: int, format: Format) -> QuantizedMatrix:
     """Stack chunks of rows, compacting each in turn. The caller adds any correction or order."""
-    bits, block_size = format.bits, format.block_size
-    parts = [(join_bytes(f.codes, bits), f.scales, join_bytes(f.zeros, bits)) for f in chunks]
-    codes, scales, zeros = (torch.cat(part) for part in zip(*parts, strict=True))
-    zero_points = None if format.symmetric else zeros
+    bits = format.bits
+    parts = [
+        replace(f, codes=join_bytes(f.codes, bits), zeros=join_bytes(f.zeros, bits)) for f in chunks
+    ]
+    global_scales = [part.global_scales for part in parts if part.global_scales is not None]
     return QuantizedMatrix(
-        codes, scales, zero_points, columns=columns, bits=bits, block_size=block_size
+        torch.cat([part.codes for part in parts]),
+        torch.cat([part.scales for part in parts]),
+        None if format.symmetric else torch.cat([part.zeros for part in parts]),
+        columns=columns,
+        bits=bits,
+        block_size=format.block_size,
+        kind=format.kind,
+        global_scales=torch.cat(global_scales) if global_scales else None,
     )
 
 
@@ -229,27 +277,6 @@ def middle_code(bits: int) -> int:
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
-
-
-def join_bytes(values: Tensor, bits: int) -> Tensor:
-    """Pack the last axis into bytes, low bits first."""
-    per_byte = 8 // bits
-    values = F.pad(values, (0, -values.shape[-1] % per_byte))
-    joined = values[..., ::per_byte].contiguous()
-    for place in range(1, per_byte):
-        joined |= values[..., place::per_byte] << place * bits
-    return joined
-
-
-def split_bytes(joined: Tensor, bits: int) -> Tensor:
-    """The inverse of `join_bytes`, spare values included."""
-    # Widen each byte to an integer and spread its values over that one's bytes: no strided copy.
-    wide = {8: torch.uint8, 4: torch.int16, 2: torch.int32}[bits]
-    spread = joined.to(wide, copy=True, memory_format=torch.contiguous_format)
-    for shift in {8: (), 4: (4,), 2: (12, 6)}[bits]:
-        spread |= spread << shift
-    spread &= {8: 0xFF, 4: 0x0F0F, 2: 0x03030303}[bits]
-    return spread.flatten().view(torch.uint8).view(*joined.shape[:-1], -1)
 
 
 def row_chunks(rows: int, columns: int, device: torch.device, multiple: int = 1) -> list[slice]:

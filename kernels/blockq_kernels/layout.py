@@ -4,7 +4,8 @@ Sixteen rows make a strip, which is one run of bytes:
 
     strip    | codes: tile 0, tile 1, ... | scales | zero points | gains | left factor |
 
-Gains are there for 8-bit activations (`folding.py`), and the left factor for a correction.
+Gains are there for 8-bit activations (`folding.py`), and the left factor for a correction. FP4 has
+a scale for each row in place of zero points (`e2m1.py`).
 What all rows share follows the last strip: the correction's right factor and mean, or the
 column order. Those and the left factor are plain row-major arrays.
 
@@ -17,12 +18,15 @@ Lane `4 * g + t` of a warp owns `bits` adjacent words. At 4 bits each is one ope
     column   2t + 9   2t + 9   2t + 1   2t + 1   2t + 8   2t + 8   2t       2t
 
 So one shift and one mask leave a pair of neighbouring weights in the halves of a register.
-The pairs come in this order at every width, eight to a word at 2 bits and two at 8 bits.
+The pairs come in this order at every width: the words' low halves are one stream of bits, and
+their high halves another. At 3, 5 and 6 bits a pair may so run on into the next word.
 Scales, zero points and gains also come in pairs, of row `g` and row `g + 8`:
 
-    scales        [tile, or block if that is longer][g][block in the tile][2]
-    zero points   [word][g], where a word holds the pairs of `16 / bits` blocks, as for codes
-    gains         [g][2], in float32
+    scales              [tile, or block if that is longer][g][block in the tile][2]
+    zero points         [word][g], where a word holds the pairs of `16 / zero_bits` blocks
+    gains, row scales   [g][2], in float32
+
+Zero points, and the bytes that are FP4's scales, fill their words as codes do.
 
 Padding decodes to exactly zero, and so do all-zero bytes.
 """
@@ -34,6 +38,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blockq_kernels import e2m1
+from blockq_kernels.bitstream import join_bytes, split_bytes
 from blockq_kernels.format import (
     Correction,
     Fields,
@@ -43,10 +49,7 @@ from blockq_kernels.format import (
     check_tensor,
     check_type,
     from_fields,
-    join_bytes,
-    middle_code,
     row_chunks,
-    split_bytes,
 )
 from blockq_kernels.keyed import Keyed
 
@@ -97,16 +100,31 @@ class Layout(Keyed):
         return ceil_div(self.tiles * TILE_COLUMNS, self.format.block_size)
 
     @property
+    def zero_bits(self) -> int:
+        """A power of two, so that a tile's zero points never span two words."""
+        return 1 << (self.format.bits - 1).bit_length()
+
+    @property
+    def tile_bytes(self) -> int:
+        """What it takes to decode one tile: its codes, and its words of scales and zero points."""
+        return sum(self._sections_of(1, self.tile_blocks))
+
+    @property
     def section_bytes(self) -> tuple[int, int, int, int, int]:
-        """The sizes of a strip's codes, scales, zero points, gains and left factor."""
-        format, scale_bytes = self.format, self.scale_dtype.itemsize
-        zero_words = 0 if format.symmetric else ceil_div(self.blocks * format.bits, 16)
+        """The sizes of a strip's codes, scales, zero points or row scales, gains, left factor."""
+        codes, scales, zeros = self._sections_of(self.tiles, self.blocks)
+        floats = STRIP_ROWS * torch.float32.itemsize
+        left = STRIP_ROWS * self.format.rank * self.scale_dtype.itemsize
+        third = floats if self.format.is_fp4 else zeros
+        return codes, scales, third, floats * (self.activation_bits == 8), left
+
+    def _sections_of(self, tiles: int, blocks: int) -> tuple[int, int, int]:
+        format = self.format
+        zero_words = 0 if format.symmetric else ceil_div(blocks * self.zero_bits, 16)
         return (
-            STRIP_ROWS * self.tiles * TILE_COLUMNS * format.bits // 8,
-            STRIP_ROWS * self.blocks * scale_bytes,
+            STRIP_ROWS * tiles * TILE_COLUMNS * format.bits // 8,
+            STRIP_ROWS * blocks * (1 if format.is_fp4 else self.scale_dtype.itemsize),
             STRIP_ROWS * zero_words * 2,
-            STRIP_ROWS * torch.float32.itemsize * (self.activation_bits == 8),
-            STRIP_ROWS * format.rank * scale_bytes,
         )
 
     @property
@@ -165,7 +183,7 @@ def with_gain_section(weight: PackedMatrix, gains: Tensor) -> PackedMatrix:
     data, start = weight.data.new_zeros(new.shape), sum(old.section_bytes[:3])
     sections = data[: new.strips].split([start, *new.section_bytes[3:]], dim=1)
     sections[0].copy_(weight.data[: old.strips, :start])
-    sections[1].copy_(_to_row_pairs(gains[:, None], 1).contiguous().view(torch.uint8))
+    sections[1].copy_(_to_row_floats(gains))
     sections[2].copy_(weight.data[: old.strips, start:])
     _common(data, new).copy_(_common(weight.data, old))
     return PackedMatrix(data, new)
@@ -174,7 +192,7 @@ def with_gain_section(weight: PackedMatrix, gains: Tensor) -> PackedMatrix:
 def gains_of(weight: PackedMatrix, rows: slice) -> Tensor:
     """The gains of a run of rows that starts on a strip."""
     section = weight.data[_strips_of(rows)].split(list(weight.layout.section_bytes), dim=1)[3]
-    return _from_row_pairs(section.view(torch.float32), 1)[: rows.stop - rows.start, 0]
+    return _from_row_floats(section)[: rows.stop - rows.start]
 
 
 def basis_of(data: Tensor, layout: Layout) -> Tensor:
@@ -208,42 +226,52 @@ def unpack(weight: PackedMatrix) -> QuantizedMatrix:
 def read_rows(weight: PackedMatrix, rows: slice) -> Fields:
     """The numbers of a run of rows that starts on a strip."""
     layout, strips = weight.layout, weight.data[_strips_of(rows)]
-    count, bits = len(strips), layout.format.bits
-    code_bytes, scale_bytes, zero_bytes, *_ = strips.split(list(layout.section_bytes), dim=1)
+    count, format, height = len(strips), layout.format, rows.stop - rows.start
+    code_bytes, scale_bytes, third, *_ = strips.split(list(layout.section_bytes), dim=1)
 
-    tiles = _reorder(split_bytes(code_bytes, bits), _tile_order(bits).argsort())
+    streams = _from_words(code_bytes.unflatten(1, (layout.tiles, -1)), format.bits)
+    tiles = _reorder(streams, _tile_order().argsort())
     codes = tiles.view(count, -1, STRIP_ROWS, TILE_COLUMNS).transpose(1, 2)
     codes = codes.reshape(count * STRIP_ROWS, -1)
-    scales = _from_row_pairs(scale_bytes.view(layout.scale_dtype), layout.tile_blocks)
-    if layout.format.symmetric:
-        zeros = torch.full_like(scales, middle_code(bits), dtype=torch.uint8)
+    if format.is_fp4:
+        narrow = _from_row_pairs(_pairs_from_words(scale_bytes, 8), layout.tile_blocks)[:height]
+        row_scales = _from_row_floats(third)[:height]
+        scales, global_scales = e2m1.widen_scales(narrow, row_scales, format.kind)
     else:
-        pairs = _reorder(split_bytes(zero_bytes, bits), _word_order(bits).argsort())
-        zeros = _from_row_pairs(pairs, 16 // bits)
+        scales = _from_row_pairs(scale_bytes.view(layout.scale_dtype), layout.tile_blocks)
+        global_scales = None
+    if format.symmetric:
+        zeros = torch.full_like(scales, format.zero_code, dtype=torch.uint8)
+    else:
+        zeros = _from_row_pairs(_pairs_from_words(third, layout.zero_bits), 16 // layout.zero_bits)
 
-    height, blocks = rows.stop - rows.start, ceil_div(layout.columns, layout.format.block_size)
-    scales, zeros = scales[:height, :blocks], zeros[:height, :blocks]
+    blocks = ceil_div(layout.columns, format.block_size)
+    scales, zeros = scales[:height, :blocks].to(layout.scale_dtype), zeros[:height, :blocks]
     codes = _pad_with_zero_points(codes[:height], zeros, layout)
-    return Fields(codes.unflatten(1, (blocks, -1)), scales, zeros)
+    return Fields(codes.unflatten(1, (blocks, -1)), scales, zeros, global_scales)
 
 
 def _write_strips(fields: Fields, layout: Layout) -> Tensor:
-    height, blocks = fields.scales.shape
+    (height, blocks), format = fields.scales.shape, layout.format
     padding = (0, layout.blocks - blocks, 0, -height % STRIP_ROWS)
-    scales, zeros = F.pad(fields.scales, padding), F.pad(fields.zeros, padding)
-    count, bits = len(scales) // STRIP_ROWS, layout.format.bits
+    codes, zeros = fields.codes, F.pad(fields.zeros, padding)
+    if format.is_fp4:
+        narrow, row_scales = e2m1.narrow_scales(fields.scales, fields.global_scales)
+        codes = codes * (narrow[..., None] != 0)
+        scales = _pairs_to_words(_to_row_pairs(F.pad(narrow, padding), layout.tile_blocks), 8)
+        sections = [scales, _to_row_floats(F.pad(row_scales, padding[2:]))]
+    else:
+        scales = _to_row_pairs(F.pad(fields.scales, padding), layout.tile_blocks)
+        sections = [scales.view(torch.uint8)]
+    if not format.symmetric:
+        pairs = _to_row_pairs(zeros, 16 // layout.zero_bits)
+        sections.append(_pairs_to_words(pairs, layout.zero_bits))
 
-    codes = F.pad(fields.codes.flatten(1), (0, 0, *padding[2:]))
+    codes = F.pad(codes.flatten(1), (0, 0, *padding[2:]))
     codes = _pad_with_zero_points(codes, zeros, layout)[:, : layout.tiles * TILE_COLUMNS]
-    tiles = codes.reshape(count, STRIP_ROWS, -1, TILE_COLUMNS).transpose(1, 2).flatten(1)
-    sections = [
-        join_bytes(_reorder(tiles, _tile_order(bits)), bits),
-        _to_row_pairs(scales, layout.tile_blocks).view(torch.uint8),
-    ]
-    if not layout.format.symmetric:
-        pairs = _to_row_pairs(zeros, 16 // bits)
-        sections.append(join_bytes(_reorder(pairs, _word_order(bits)), bits))
-    return torch.cat(sections, dim=1)
+    tiles = codes.reshape(-1, STRIP_ROWS, layout.tiles, TILE_COLUMNS).transpose(1, 2)
+    streams = _reorder(tiles, _tile_order()).view(len(tiles), layout.tiles, 2, -1)
+    return torch.cat([_to_words(streams, format.bits).flatten(1), *sections], dim=1)
 
 
 def _left_factor(data: Tensor, layout: Layout) -> Tensor:
@@ -265,18 +293,31 @@ def _pad_with_zero_points(codes: Tensor, zeros: Tensor, layout: Layout) -> Tenso
     return torch.cat([codes[:, : layout.columns], padding], dim=1)
 
 
-def _word_order(bits: int) -> Tensor:
-    """The order of a word's codes: each pair's first in the low half, its second in the high."""
-    return torch.arange(32 // bits, device="cpu").view(-1, 2).T.flatten()
-
-
 @cache
-def _tile_order(bits: int) -> Tensor:
-    """For each code of a packed tile, its place in the tile read row by row."""
-    places = torch.arange(STRIP_ROWS * TILE_COLUMNS, device="cpu")
+def _tile_order() -> Tensor:
+    """For each code of a tile's two streams, its place in the tile read row by row."""
+    places = torch.arange(STRIP_ROWS * TILE_COLUMNS, device="cpu").view(2, 8, 4, 2, 4, 2)
     row_half, g, operand, column_half, t, parity = range(6)
-    pairs = places.view(2, 8, 4, 2, 4, 2).permute(g, t, operand, column_half, row_half, parity)
-    return _reorder(pairs.reshape(1, -1), _word_order(bits)).flatten()
+    return places.permute(parity, g, t, operand, column_half, row_half).flatten()
+
+
+def _to_words(streams: Tensor, bits: int) -> Tensor:
+    """[..., 2, values] to the bytes of words, whose low halves hold the first stream."""
+    low, high = join_bytes(streams, bits).view(torch.int16).unbind(-2)
+    return torch.stack([low, high], -1).flatten(-2).view(torch.uint8)
+
+
+def _from_words(words: Tensor, bits: int) -> Tensor:
+    halves = words.view(torch.int16).unflatten(-1, (-1, 2)).unbind(-1)
+    return split_bytes(torch.stack(halves, -2).view(torch.uint8), bits)
+
+
+def _pairs_to_words(lines: Tensor, bits: int) -> Tensor:
+    return _to_words(lines.unflatten(1, (-1, 2)).mT, bits)
+
+
+def _pairs_from_words(lines: Tensor, bits: int) -> Tensor:
+    return _from_words(lines, bits).mT.flatten(1)
 
 
 def _reorder(lines: Tensor, order: Tensor) -> Tensor:
@@ -295,3 +336,11 @@ def _to_row_pairs(per_block: Tensor, run: int) -> Tensor:
 def _from_row_pairs(lines: Tensor, run: int) -> Tensor:
     runs = lines.unflatten(1, (-1, 8, run, 2))
     return runs.permute(0, 4, 2, 1, 3).reshape(len(lines) * STRIP_ROWS, -1)
+
+
+def _to_row_floats(per_row: Tensor) -> Tensor:
+    return _to_row_pairs(per_row[:, None], 1).contiguous().view(torch.uint8)
+
+
+def _from_row_floats(lines: Tensor) -> Tensor:
+    return _from_row_pairs(lines.view(torch.float32), 1)[:, 0]

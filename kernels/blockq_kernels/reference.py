@@ -12,6 +12,7 @@ from blockq_kernels.experts import PackedExperts
 from blockq_kernels.format import Correction, Fields, QuantizedMatrix, check_type, row_chunks
 from blockq_kernels.layout import (
     STRIP_ROWS,
+    Layout,
     PackedMatrix,
     column_order_of,
     correction_of,
@@ -29,7 +30,7 @@ def dequantize(matrix: QuantizedMatrix) -> Tensor:
     check_type("matrix", matrix, QuantizedMatrix)
     weight = matrix.scales.new_empty(matrix.rows, matrix.columns)
     for rows in row_chunks(matrix.rows, matrix.columns, matrix.device):
-        weights = _weights(matrix.fields(rows), matrix.columns)
+        weights = _weights(matrix.fields(rows), Layout.of(matrix))
         weight[rows] = _finished(weights, rows, matrix.correction, matrix.column_order)
     return weight
 
@@ -58,7 +59,10 @@ def linear(
             folded, row_scales = folding.fold_rows(weight, rows)
             acc = (codes @ folded.T).mul_(row_scales).mul_(token_scales)
         else:
-            acc = wide_x @ _weights(read_rows(weight, rows), layout.columns).float().T
+            fields = read_rows(weight, rows)
+            acc = wide_x @ _weights(replace(fields, global_scales=None), layout).float().T
+            if fields.global_scales is not None:  # which wait for the sums, so no weight is rounded
+                acc *= fields.global_scales
         if correction:
             acc += along @ correction.left[rows].float().T + shift[..., None]
         y[..., rows] = acc if bias is None else acc + bias[rows]
@@ -76,7 +80,7 @@ def embedding(ids: Tensor, table: PackedMatrix) -> Tensor:
     height = len(strips) * STRIP_ROWS
     data = torch.cat([table.data[strips], table.data[layout.strips :]])
     touched = PackedMatrix(data, replace(layout, rows=height))
-    weights = _weights(read_rows(touched, slice(0, height)), layout.columns)
+    weights = _weights(read_rows(touched, slice(0, height)), layout)
     order = column_order_of(data, touched.layout) if layout.format.reordered else None
     picks = strip_of_id * STRIP_ROWS + rows % STRIP_ROWS
     weights = _finished(weights[picks], picks, correction_of(touched), order)
@@ -187,10 +191,11 @@ def apply_epilogue(epilogue: Epilogue, gate: Tensor, up: Tensor | None = None) -
     return gate if up is None else gate * (up.clamp(-limit, limit) + epilogue.beta)
 
 
-def _weights(fields: Fields, columns: int) -> Tensor:
-    steps = fields.codes.float().sub_(fields.zeros[..., None].float())
-    weights = steps.mul_(fields.scales[..., None].float()).to(fields.scales.dtype)
-    return weights.flatten(1)[:, :columns]
+def _weights(fields: Fields, layout: Layout) -> Tensor:
+    weights = fields.steps(layout.format).mul_(fields.scales[..., None].float())
+    if fields.global_scales is not None:
+        weights *= fields.global_scales[:, None, None]
+    return weights.to(layout.scale_dtype).flatten(1)[:, : layout.columns]
 
 
 def _finished(

@@ -63,6 +63,8 @@ def stack_shards(shards: Sequence[Shard]) -> Shard:
 
 def stacked_format(formats: Sequence[Format]) -> Format:
     """The format that holds all of these exactly: the widest codes, in the smallest blocks."""
+    if len(kinds := sorted({format.kind for format in formats})) > 1:
+        raise ValueError(f"matrices of {' and '.join(kinds)} codes cannot be stacked")
     bits, block_size = max(f.bits for f in formats), min(f.block_size for f in formats)
     symmetric = all(format.symmetric and format.bits == bits for format in formats)
     return replace(formats[0], bits=bits, block_size=block_size, symmetric=symmetric)
@@ -82,12 +84,14 @@ def stack(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     format = stacked_format([part.format for part in parts])
     parts = [_recast(part, 0, part.columns, format) for part in parts]
     zero_points = [part.zero_points for part in parts if part.zero_points is not None]
+    global_scales = [part.global_scales for part in parts if part.global_scales is not None]
     return replace(
         parts[0],
         codes=torch.cat([part.codes for part in parts]),
         scales=torch.cat([part.scales for part in parts]),
         zero_points=torch.cat(zero_points) if zero_points else None,
         column_order=first.column_order,
+        global_scales=torch.cat(global_scales) if global_scales else None,
     )
 
 
@@ -99,6 +103,7 @@ def _map_rows(matrix: QuantizedMatrix, change: Callable[[Tensor], Tensor]) -> Qu
         scales=change(matrix.scales),
         zero_points=None if matrix.zero_points is None else change(matrix.zero_points),
         correction=correction and replace(correction, left=change(correction.left)),
+        global_scales=None if matrix.global_scales is None else change(matrix.global_scales),
     )
 
 
@@ -113,7 +118,9 @@ def _recast(matrix: QuantizedMatrix, start: int, stop: int, format: Format) -> Q
         old = matrix.fields(rows)
         codes = old.codes.flatten(1).narrow(1, start, len(old_blocks) * block_size)
         blocks = codes.unflatten(1, (-1, block_size))
-        return Fields(blocks, old.scales[:, old_blocks], old.zeros[:, old_blocks])
+        return Fields(
+            blocks, old.scales[:, old_blocks], old.zeros[:, old_blocks], old.global_scales
+        )
 
     chunks = map(recut, row_chunks(matrix.rows, matrix.columns, matrix.device))
     return from_fields(chunks, stop - start, format)
@@ -133,7 +140,7 @@ def _with_fillers(matrix: QuantizedMatrix, start: int, stop: int) -> Shard:
         old = matrix.fields(rows)
         codes, zeros = old.codes.flatten(1)[:, sources.view(-1, _RUN)], old.zeros[:, old_blocks]
         codes = torch.where(is_filler.view(-1, _RUN), zeros[..., None], codes)
-        return Fields(codes, old.scales[:, old_blocks], zeros)
+        return Fields(codes, old.scales[:, old_blocks], zeros, old.global_scales)
 
     chunks = map(regroup, row_chunks(matrix.rows, matrix.columns, matrix.device))
     cut = from_fields(chunks, len(sources), replace(matrix.format, block_size=_RUN))

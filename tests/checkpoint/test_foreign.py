@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import vllm_blockq.hf  # noqa: F401
 from blockq_kernels import dequantize, quantize
-from blockq_kernels.format import join_bytes
+from blockq_kernels.bitstream import join_bytes
 from support.foreign import (
     FLOAT_TABLE,
     NAMES,

@@ -57,7 +57,7 @@ def test_the_config_of_18432_experts_is_small():
         ({"format_version": None}, "format_version is None"),
         ({"quant_method": "gptq"}, "quantized with 'gptq'"),
         ({"rotation": True}, "rotation: Extra inputs"),
-        ({"modules": {"a": PLAIN | {"bits": 3}}}, "a > bits: the choices are 2, 4, 8"),
+        ({"modules": {"a": PLAIN | {"bits": 7}}}, "a > bits: the choices are 2, 3, 4, 5, 6, 8"),
         ({"modules": {"a": PLAIN | {"rows": 0}}}, "a > rows"),
         ({"modules": {"a.1": PLAIN, "a.{0..2}": PLAIN}}, "lists a.1 twice"),
         ({"modules": {"a.{3..1}": PLAIN}}, "not a set of numbers"),

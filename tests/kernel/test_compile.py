@@ -15,7 +15,7 @@ from cuda.bindings import nvrtc
 
 from blockq_kernels.epilogue import FUNCTIONS, GATED_SILU, IDENTITY, Epilogue
 from blockq_kernels.experts import ExpertsLayout
-from blockq_kernels.format import WIDTHS, Format
+from blockq_kernels.format import Format
 from blockq_kernels.heuristics.linear import choose_tiling
 from blockq_kernels.heuristics.moe import choose_tilings
 from blockq_kernels.heuristics.tiling import Tiling
@@ -32,7 +32,7 @@ from blockq_kernels.rope import Rope
 from blockq_kernels.router import Router
 from blockq_kernels.runtime import jit
 from blockq_kernels.runtime.device import Gpu, require_supported
-from support.matrices import CARDS, FORMATS
+from support.matrices import CARDS, FORMATS, RARER_CODES, format_of
 
 SHAPES = [(4096, 4096), (101, 1001), (49152, 576), (1, 1)]
 SMALL = embedding_variant(Layout(16, 64, Format(4, 32, True), torch.bfloat16))
@@ -45,10 +45,12 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BLOCKQ_CACHE_DIR", str(tmp_path))
 
 
-def experts_layout(turn):
+def experts_layout(turn, codes=None):
     bits, dtype, symmetric, block_size = FORMATS[turn * 11]
     epilogue = Epilogue(FUNCTIONS[(turn + 1) % len(FUNCTIONS)], gated=turn != 4)
-    up = Layout(200 * epilogue.branches, 1100, Format(bits, block_size, symmetric), dtype)
+    up = Layout(
+        200 * epilogue.branches, 1100, format_of(codes or bits, block_size, symmetric), dtype
+    )
     return ExpertsLayout(
         up, replace(up, rows=1100, columns=200), epilogue, turn + 1, reordered=True
     )
@@ -61,10 +63,10 @@ def experts_variants(layout, target):
 def every_variant(target, formats, experts):
     gpu, variants = CARDS[target], []
     for shape, (bits, dtype, symmetric, block_size) in zip(itertools.cycle(SHAPES), formats):
-        layout = Layout(*shape, Format(bits, block_size, symmetric), dtype)
+        layout = Layout(*shape, format_of(bits, block_size, symmetric), dtype)
         variants += [*linear_variants(layout, gpu, dtype), embedding_variant(layout)]
     plain = replace(layout, rows=4096)
-    corrected = replace(plain, format=replace(plain.format, rank=8))
+    corrected = replace(plain, format=replace(plain.format, rank=8, kind="int"))
     variants += [*linear_variants(corrected, gpu, dtype)[-2:], embedding_variant(corrected)]
     variants += [
         linear_variants(plain, gpu, dtype, GATED_SILU)[0],
@@ -104,12 +106,20 @@ def assert_every_kernel_compiles_and_fits(variants, target):
         )
 
 
-@pytest.mark.parametrize("bits", WIDTHS)
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-def test_each_kernel_compiles_at_each_width(target, bits):
+@pytest.mark.parametrize(
+    ("turn", "bits"),
+    [
+        *enumerate((2, 2, 4, 4, 8, 8, "nvfp4", 5)),
+        *(
+            pytest.param(turn, codes, marks=pytest.mark.slow)
+            for turn in range(4)
+            for codes in RARER_CODES
+        ),
+    ],
+)
+def test_each_kernel_compiles_at_each_width(turn, bits):
     """One variant of each kernel on each of its main loops."""
-    experts = experts_layout(2 * WIDTHS.index(bits) + (target == "sm_90a"))
-    assert experts.up.format.bits == bits
+    target, experts = ("sm_80", "sm_90a")[turn % 2], experts_layout(turn, bits)
     formats = [(bits, experts.up.scale_dtype, False, 32)]
     variants = reversed(every_variant(target, formats, experts))
     kinds = {(v.name, v.headers, ("kActivationBits", 8) in v.constants): v for v in variants}
@@ -136,11 +146,14 @@ def barriers_of(variant, target):
 
 
 @pytest.mark.parametrize(
+    "codes", [4, *(pytest.param(codes, marks=pytest.mark.slow) for codes in RARER_CODES)]
+)
+@pytest.mark.parametrize(
     ("tokens", "epilogue", "bits"),
     [(192, IDENTITY, 8), (4096, GATED_SILU, 8), (4096, IDENTITY, 16)],
 )
-def test_a_large_batch_neither_spills_nor_serializes_its_wgmmas(tokens, epilogue, bits):
-    layout = Layout(6144, 4096, Format(4, 32, False), torch.bfloat16, bits)
+def test_a_large_batch_neither_spills_nor_serializes_its_wgmmas(tokens, epilogue, bits, codes):
+    layout = Layout(6144, 4096, format_of(codes), torch.bfloat16, bits)
     tiling = choose_tiling(layout, tokens, CARDS["sm_90a"], epilogue, bits)
     report = report_on(gemm_variant("linear", layout, tiling, torch.bfloat16, epilogue), "sm_90a")
     assert " 0 bytes spill stores" in report

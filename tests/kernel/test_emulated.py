@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from blockq_kernels import QuantizedMatrix, dequantize, embedding, linear, pack, reference
+from blockq_kernels.bitstream import join_bytes
 from blockq_kernels.epilogue import GATED_SILU
-from blockq_kernels.format import join_bytes
 from blockq_kernels.heuristics.tiling import Tiling
 from blockq_kernels.ops.add_norm import add_norm
 from blockq_kernels.ops.moe import moe
@@ -15,9 +15,12 @@ from emulator import KernelFault, emulated, needs_compiler
 from support.matrices import (
     CARDS,
     HALF_TYPES,
+    RARER_CODES,
     assert_is_product,
     assert_rounded_once,
+    exact_weights,
     randn,
+    random_codes,
     random_matrix,
 )
 from support.mixtures import random_experts, random_routes
@@ -54,11 +57,27 @@ def test_a_linear_of_an_odd_shape(gpu, tiling, tokens, matrix, kernels):
     assert launched[-1].cluster == (tiling.cluster if tiling else 1)
 
 
-@pytest.mark.parametrize("tiling", [MMA, WGMMA], ids=["mma", "wgmma"])
-def test_a_gated_linear(tiling):
-    matrix = random_matrix(96, 203)
-    weight, exact = pack(matrix), dequantize(matrix).double()
-    x, bias = randn(35, 203, dtype=torch.bfloat16), randn(96, dtype=torch.bfloat16)
+@pytest.mark.parametrize("codes", RARER_CODES)
+@pytest.mark.parametrize(
+    ("tiling", "dtype"),
+    [(Tiling(8, 1, 1, 4, 3), torch.bfloat16), (MMA, torch.float16)],
+    ids=["one strip", "two"],
+)
+def test_other_codes_in_a_linear_and_a_lookup(tiling, dtype, codes):
+    matrix = random_codes(83, 715, codes, dtype)
+    with emulated(A100, tiling):
+        check_linear(matrix, 5)
+        assert torch.equal(embedding(torch.arange(83), pack(matrix)), dequantize(matrix))
+
+
+@pytest.mark.parametrize(
+    ("tiling", "codes"),
+    [(MMA, 4), (WGMMA, 4), *((Tiling(32, 2, 4, 2, 4, wgmma=True), each) for each in RARER_CODES)],
+)
+def test_a_gated_linear(tiling, codes):
+    matrix = random_codes(160, 203, codes)
+    weight, exact = pack(matrix), exact_weights(matrix)
+    x, bias = randn(35, 203, dtype=torch.bfloat16), randn(160, dtype=torch.bfloat16)
     with emulated(H100, tiling) as launched:
         y = torch.ops.blockq.linear(x, weight.data, bias, weight.layout.key, GATED_SILU.key, 16)
     gate, up = (x.double() @ exact.T + bias).chunk(2, -1)
@@ -88,10 +107,11 @@ def test_every_code_and_zero_point_decodes_exactly_over_the_range_of_scales(dtyp
     [(1, "moe_up moe_down_sum"), (70, "moe_sort moe_up moe_down moe_sum")],
     ids=["direct, on mma", "sorted, on wgmma"],
 )
-def test_experts(tokens, kernels):
-    experts = random_experts(4, 2, 331, 77, "cpu", bias=True)
+@pytest.mark.parametrize("codes", [4, "mxfp4"])
+def test_experts(tokens, kernels, codes):
+    experts = random_experts(4, 2, 331, 77, "cpu", bias=True, bits=codes)
     x, ids, weights = random_routes(tokens, experts)
-    ids[1::9, 0] = -1
+    ids[::9, 0] = -1
     with emulated(H100) as launched:
         y = moe(x, ids, weights, experts)
     assert [variant.name for variant in launched] == kernels.split()

@@ -31,7 +31,7 @@ def test_each_row_of_zero_points_starts_on_a_new_byte():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"bits": 3}, "bits must be one of"),
+        ({"bits": 7}, "bits must be one of"),
         ({"bits": 4.0}, "bits must be one of"),
         ({"block_size": 48}, r"block_size must be one of \[16, 32, 64, 128, 256\], got 48"),
         ({"columns": 0}, "at least one row and one column"),

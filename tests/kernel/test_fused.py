@@ -14,7 +14,9 @@ from support.matrices import (
     MANY_TOKENS,
     TOKENS,
     assert_rounded_once,
+    exact_weights,
     randn,
+    random_codes,
     random_matrix,
 )
 
@@ -34,14 +36,16 @@ def gated_linear(x, weight, bias=None, epilogue=GATED_SILU):
                 (352, 1111, 2, torch.bfloat16),
                 (3072, 576, 4, torch.float16),
                 (28672, 1024, 4, torch.bfloat16),
+                (6144, 1024, 5, torch.bfloat16),
+                (6144, 1024, "nvfp4", torch.bfloat16),
             ]
         ),
     ],
     ids=str,
 )
 def test_a_gated_linear(device, rows, columns, bits, dtype):
-    matrix = random_matrix(rows, columns, bits, dtype=dtype, device=device)
-    weight, exact = pack(matrix), dequantize(matrix).double()
+    matrix = random_codes(rows, columns, bits, dtype, device)
+    weight, exact = pack(matrix), exact_weights(matrix)
     bias = randn(rows, dtype=dtype, device=device)
     for tokens in TOKENS + MANY_TOKENS:
         x = randn(tokens, columns, dtype=dtype, device=device)
@@ -95,13 +99,13 @@ def joined(x, first, residual, gain, second, epilogue, biases=(None, None)):
 
 @pytest.mark.parametrize(
     ("columns", "width", "rows", "bits", "epilogue"),
-    [(203, 96, 37, 4, IDENTITY), (64, 544, 96, 2, GATED_SILU)],
+    [(203, 96, 37, 4, IDENTITY), (64, 544, 96, 2, GATED_SILU), (203, 96, 96, "nvfp4", GATED_SILU)],
 )
 @pytest.mark.parametrize("tokens", [1, 3, 8])
 def test_two_gemms_share_a_norm(hopper, columns, width, rows, bits, epilogue, tokens):
     like = {"dtype": torch.bfloat16, "device": hopper}
     shapes = (width, columns), (rows, width)
-    first, second = (random_matrix(*shape, bits, device=hopper) for shape in shapes)
+    first, second = (random_codes(*shape, bits, device=hopper) for shape in shapes)
     x, residual = randn(tokens, columns, **like), 30 * randn(1, tokens, width, seed=1, **like)
     residual[0, 0] *= 1e6  # which must leave the other tokens alone
     gain, *biases = (randn(n, seed=2 + i, **like) for i, n in enumerate((width, width, rows)))

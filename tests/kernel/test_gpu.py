@@ -12,6 +12,7 @@ from blockq_kernels.ops.linear import prepare
 from blockq_kernels.runtime import jit
 from support.matrices import (
     HALF_TYPES,
+    ODD_WIDTHS,
     TOKENS,
     assert_is_product,
     check_both_operators,
@@ -33,6 +34,12 @@ def activations(tokens, columns, seed=0):
 )
 def test_the_tilings_of_real_layers(rows, columns, bits, symmetric):
     check_both_operators(random_matrix(rows, columns, bits, symmetric=symmetric, device="cuda"))
+
+
+@pytest.mark.parametrize("bits", ODD_WIDTHS)
+@pytest.mark.parametrize(("rows", "columns"), [(2048, 8192), (12345, 1000)])
+def test_the_tilings_of_the_odd_widths(rows, columns, bits):
+    check_both_operators(random_matrix(rows, columns, bits, device="cuda"))
 
 
 @pytest.mark.parametrize("bits", WIDTHS)

@@ -12,7 +12,16 @@ from blockq_kernels.ops.add_norm import add_norm
 from blockq_kernels.ops.moe import moe
 from blockq_kernels.ops.norm_linear import norm_linear
 from emulator import emulated, needs_compiler
-from support.matrices import CARDS, FORMATS, HALF_TYPES, MANY_TOKENS, randn, random_matrix
+from support.matrices import (
+    CARDS,
+    FORMATS,
+    FP4_BLOCK_SIZES,
+    HALF_TYPES,
+    MANY_TOKENS,
+    randn,
+    random_fp4,
+    random_matrix,
+)
 from support.mixtures import random_experts, random_routes
 
 MANY = 131  # enough for INT8, and for the persistent kernel
@@ -95,6 +104,15 @@ def test_every_format_on_a_gpu(bits, dtype, symmetric, block_size):
     check_linear(random_matrix(3001, 1101, bits, block_size, symmetric, dtype, "cuda"), 300)
 
 
+@pytest.mark.parametrize(("kind", "dtype"), zip(FP4_BLOCK_SIZES, HALF_TYPES, strict=True))
+def test_fp4(device, kind, dtype):
+    matrix = random_fp4(96, 391, kind, dtype, device)
+    check_linear(matrix, MANY)
+    x, weight = randn(MANY, 391, dtype=dtype, device=device), pack(matrix, activation_bits=8)
+    y, at_16 = (linear(x, weight, activation_bits=bits).float() for bits in (8, 16))
+    assert (y - at_16).norm() < 0.025 * at_16.norm()
+
+
 @gpu
 @pytest.mark.parametrize("device", ["cuda", "as_small_sm80"], indirect=True)
 @pytest.mark.parametrize(("rows", "columns"), [(2048, 8192), (6144, 2560), (12345, 1000)])
@@ -156,10 +174,14 @@ def test_a_norm_that_writes_codes_gives_the_bits_of_two_steps(device, tokens, co
 
 @pytest.mark.parametrize(
     "case",
-    ["bias", "weighed inputs", "smaller groups", "larger groups", "mapped", "reordered", "chunks"],
+    [
+        *("bias", "weighed inputs", "smaller groups", "larger groups"),
+        *("mapped", "reordered", "chunks", "FP4"),
+    ],
 )
 def test_experts(device, case, monkeypatch):
     options = {"bias": {"bias": True}, "weighed inputs": {"weigh_input": True, "block_size": 16}}
+    options["FP4"] = {"bias": True, "bits": "mxfp4"}
     experts = random_experts(3, 2, 203, 77, device, activation_bits=8, **options.get(case, {}))
     tokens = {"smaller groups": 40, "larger groups": 450}.get(case, MANY)
     x, ids, weights = random_routes(tokens, experts)

@@ -35,7 +35,7 @@ def test_a_layer_of_experts_comes_back_from_its_key(limit):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"bits": 3}, "bits must be one of"),
+        ({"bits": 7}, "bits must be one of"),
         ({"block_size": 48}, "block_size must be one of"),
         ({"symmetric": 1}, "symmetric must be a bool"),
         ({"rank": 8, "reordered": True}, "both a correction and a column_order"),

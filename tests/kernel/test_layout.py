@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 
 from blockq_kernels import PackedMatrix, dequantize, pack, quantize, unpack
-from blockq_kernels.format import WIDTHS, split_bytes
+from blockq_kernels.bitstream import split_bytes
+from blockq_kernels.format import WIDTHS
 from blockq_kernels.layout import Layout, to_strips
 from support.matrices import matrices, randn, random_matrix
 

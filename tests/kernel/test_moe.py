@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockq_kernels import PackedMatrix, dequantize, unpack
+from blockq_kernels import PackedMatrix, unpack
 from blockq_kernels.epilogue import Epilogue
 from blockq_kernels.experts import PackedExperts
 from blockq_kernels.heuristics.moe import group_size, group_sizes, most_groups, runs_direct
 from blockq_kernels.ops.moe import _SCRATCH_BYTES, moe, prepare_experts
 from blockq_kernels.runtime import jit
-from support.matrices import CARDS, DEVICES, randn
+from support.matrices import CARDS, DEVICES, exact_weights, randn
 from support.mixtures import random_experts, random_routes
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -30,7 +30,7 @@ def exact(x, ids, weights, experts, formula):
     y, magnitude, ids, weights = x * 0, x * 0, ids.cpu(), weights.cpu().double()
     for expert in ids[ids >= 0].unique().tolist():
         up, down = (
-            dequantize(unpack(PackedMatrix(data[expert].cpu(), matrix))).double()
+            exact_weights(unpack(PackedMatrix(data[expert].cpu(), matrix)))
             for data, matrix in ((experts.up, layout.up), (experts.down, layout.down))
         )
         if experts.input_orders is not None:
@@ -86,6 +86,11 @@ def test_no_routing_needs_more_groups_than_are_launched(size):
         (64, 1033, 2, 64, True, torch.bfloat16),
         (1031, 32, 8, 16, False, torch.bfloat16),
         (576, 200, 8, 256, True, torch.float16),
+        (330, 136, 3, 32, False, torch.bfloat16),
+        (203, 77, 5, 16, False, torch.float16),
+        (1100, 96, 6, 64, True, torch.bfloat16),
+        (330, 136, "mxfp4", 32, False, torch.bfloat16),
+        (203, 77, "nvfp4", 16, True, torch.float16),
     ],
     ids=str,
 )

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 
 from blockq_kernels import embedding, linear, pack, quantize
+from blockq_kernels.ort.checks import WIDTHS
 from support.matrices import DEVICES, matrices, randn
 from support.ort_runner import run_operator
 
@@ -22,14 +23,14 @@ def ort_embedding(ids, q):
     return rows[..., : q.columns]
 
 
-@given(matrices(dtypes=[torch.float32]))
+@given(matrices(dtypes=[torch.float32], widths=WIDTHS))
 def test_linear_is_matmul_nbits(matrix):
     x, bias = randn(2, 3, matrix.columns), randn(matrix.rows, seed=1)
     expected = ort_linear(x, matrix, bias)
     assert (linear(x, pack(matrix), bias) - expected).abs().max() <= 1e-5 * expected.abs().max()
 
 
-@given(matrices(dtypes=[torch.float32, torch.float16]))
+@given(matrices(dtypes=[torch.float32, torch.float16], widths=WIDTHS))
 def test_embedding_is_gather_block_quantized(matrix):
     ids = torch.arange(-matrix.rows, matrix.rows).view(2, -1)
     assert torch.equal(embedding(ids, pack(matrix)), ort_embedding(ids, matrix))

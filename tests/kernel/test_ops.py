@@ -15,8 +15,9 @@ from blockq_kernels import (
     pack,
     unpack,
 )
+from blockq_kernels.bitstream import join_bytes
 from blockq_kernels.epilogue import IDENTITY
-from blockq_kernels.format import WIDTHS, join_bytes
+from blockq_kernels.format import WIDTHS
 from support.matrices import (
     DEVICES,
     FORMATS,

@@ -12,7 +12,7 @@ from blockq_kernels.heuristics.persistent import MOST_TOKENS, persistent_tiling,
 from blockq_kernels.heuristics.tiling import TOKEN_UNIT, Tiling
 from blockq_kernels.ops import linear
 from emulator import emulated, needs_compiler
-from support.matrices import CARDS, randn, random_matrix
+from support.matrices import CARDS, randn, random_codes, random_matrix
 
 SMALL_CARD = replace(CARDS["sm_90a"], multiprocessors=4)  # each of whose CTAs takes several tiles
 
@@ -58,6 +58,17 @@ def test_it_gives_the_same_bits(matrix, tokens, epilogue, bits):
     with emulated(SMALL_CARD) as launched:
         check_same_bits(random_matrix(*matrix), tokens, epilogue, bits)
     assert {"persistent_gemm", "linear"} <= {variant.name for variant in launched}
+
+
+@pytest.mark.parametrize(
+    ("codes", "epilogue", "bits"),
+    [
+        *((3, GATED_SILU, 8), (5, GATED_SILU, 16), (6, IDENTITY, 8)),
+        *(("mxfp4", IDENTITY, 16), ("nvfp4", GATED_SILU, 8)),
+    ],
+)
+def test_it_does_for_other_codes(hopper, codes, epilogue, bits):
+    check_same_bits(random_codes(288, 203, codes, device=hopper), 277, epilogue, bits)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from blockq_kernels import gather_block_quantized, matmul_nbits
-from blockq_kernels.format import join_bytes
+from blockq_kernels.bitstream import join_bytes
 from support.matrices import DEVICES, randn
 from support.ort_cases import (
     assert_is_matmul,

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from blockq_kernels import gather_block_quantized, matmul_nbits
-from blockq_kernels.format import FLOAT_TYPES, WIDTHS
+from blockq_kernels.format import FLOAT_TYPES
+from blockq_kernels.ort.checks import WIDTHS
 from support.matrices import HALF_TYPES, randn
 from support.ort_cases import (
     BLOCK_SIZES,

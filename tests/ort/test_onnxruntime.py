@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockq_kernels import gather_block_quantized, matmul_nbits
-from blockq_kernels.format import FLOAT_TYPES, WIDTHS
+from blockq_kernels.format import FLOAT_TYPES
+from blockq_kernels.ort.checks import WIDTHS
 from support.ort_cases import (
     BLOCK_SIZES,
     assert_is_matmul,

@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from blockq_kernels import Correction, QuantizedMatrix, dequantize, embedding, linear, pack
-from blockq_kernels.format import BLOCK_SIZES, WIDTHS, ceil_div
+from blockq_kernels.format import BLOCK_SIZES, WIDTHS, Format, ceil_div
 from blockq_kernels.runtime.device import Gpu
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -21,7 +21,14 @@ CARDS = {
     "sm_100": Gpu((10, 0), 148, 227 << 10),
     "sm_120": Gpu((12, 0), 170, 99 << 10),
 }
-FORMATS = list(itertools.product(WIDTHS, HALF_TYPES, [False, True], BLOCK_SIZES))
+ODD_WIDTHS = (3, 5, 6)
+# The odd widths share their scales' and zero points' code with the others, so a third will do.
+FORMATS = [
+    *itertools.product(sorted({*WIDTHS} - {*ODD_WIDTHS}), HALF_TYPES, [False, True], BLOCK_SIZES),
+    *[*itertools.product(ODD_WIDTHS, HALF_TYPES, [False, True], BLOCK_SIZES)][1::3],
+]
+FP4_BLOCK_SIZES = {"mxfp4": 32, "nvfp4": 16}
+RARER_CODES = (*ODD_WIDTHS, *FP4_BLOCK_SIZES)
 TOKENS = (1, 3, 8, 9, 16, 17, 33, 64, 90, 100, 129, 256, 300, 400)
 MANY_TOKENS = (600, 1000, 1500, 2100, 4200)  # with those, they reach every kernel
 
@@ -77,21 +84,52 @@ def random_matrix(
     )
 
 
-def matrices(dtypes=(*HALF_TYPES, torch.float32)):
+def random_fp4(rows, columns, kind, dtype=torch.bfloat16, device="cpu", block_size=None):
+    """Every code is random. NVFP4's scales take all values, and MXFP4's 12 powers of two."""
+    block_size = block_size or FP4_BLOCK_SIZES[kind]
+    plain = random_matrix(rows, columns, 4, block_size, True, dtype, device)
+    picks, global_scales = plain.codes[..., 0].flip(0), None
+    if kind == "mxfp4":
+        scales = (picks % 12 - 16.0).exp2()
+    else:
+        scales = (picks % 127).view(torch.float8_e4m3fn)
+        global_scales = (1 + randn(rows, device=device).abs()) / 2**13
+    return replace(plain, scales=scales.to(dtype), kind=kind, global_scales=global_scales)
+
+
+def random_codes(rows, columns, codes, dtype=torch.bfloat16, device="cpu"):
+    """`codes` is a width, or a kind of FP4."""
+    if codes in FP4_BLOCK_SIZES:
+        return random_fp4(rows, columns, codes, dtype, device)
+    return random_matrix(rows, columns, codes, dtype=dtype, device=device)
+
+
+def format_of(codes, block_size=32, symmetric=False):
+    if codes in FP4_BLOCK_SIZES:
+        return Format(4, FP4_BLOCK_SIZES[codes], True, kind=codes)
+    return Format(codes, block_size, symmetric)
+
+
+def matrices(dtypes=(*HALF_TYPES, torch.float32), widths=WIDTHS):
     return st.builds(
         random_matrix,
         rows=st.integers(1, 70),
         columns=st.integers(1, 600),
-        bits=st.sampled_from(WIDTHS),
+        bits=st.sampled_from(widths),
         block_size=st.sampled_from(BLOCK_SIZES),
         symmetric=st.booleans(),
         dtype=st.sampled_from(dtypes),
     )
 
 
+def exact_weights(matrix):
+    """Those that a GEMM multiplies by, which in FP4 are never rounded."""
+    return dequantize(matrix.to(dtype=torch.float32) if matrix.format.is_fp4 else matrix).double()
+
+
 def assert_is_product(y, x, matrix, bias=None):
     """`y` is the exact product, off only by float32 sums and one rounding to its own type."""
-    weight, x = dequantize(replace(matrix, correction=None)).double(), x.double()
+    weight, x = exact_weights(replace(matrix, correction=None)), x.double()
     exact, magnitude = x @ weight.T, x.abs() @ weight.abs().T
     if matrix.correction:
         left, right, mean = (factor.double() for factor in vars(matrix.correction).values())

@@ -1,16 +1,15 @@
 """Seeded layers of experts, and routes through them."""
 
-from dataclasses import replace
-
 import torch
 
-from blockq_kernels import quantize
 from blockq_kernels.epilogue import GATED_SILU
 from blockq_kernels.experts import ExpertsLayout, PackedExperts
 from blockq_kernels.folding import experts_with_gains
 from blockq_kernels.layout import Layout, to_strips
 from blockq_kernels.ops.moe import prepare_experts
-from support.matrices import randn
+from blockq_kernels.quantizers.matrix import quantize_to
+from blockq_kernels.slicing import take_rows
+from support.matrices import format_of, randn
 
 
 def random_experts(
@@ -25,12 +24,14 @@ def random_experts(
     weigh_input=False,
     dtype=torch.bfloat16,
     activation_bits=16,
-    **format,
+    bits=4,
+    block_size=32,
+    symmetric=False,
 ):
     def projection(rows, columns):
         weight = randn(count * rows, columns, seed=rows) / columns**0.5
-        matrix = quantize(weight.to(device, dtype), **format)
-        each = [rows_of(matrix, slice(i * rows, (i + 1) * rows)) for i in range(count)]
+        matrix = quantize_to(weight.to(device, dtype), format_of(bits, block_size, symmetric))
+        each = [take_rows(matrix, slice(i * rows, (i + 1) * rows)) for i in range(count)]
         shifts = randn(count, rows, dtype=dtype).to(device) if bias else None
         return torch.stack([to_strips(expert) for expert in each]), shifts, Layout.of(each[0])
 
@@ -42,13 +43,6 @@ def random_experts(
         experts = experts_with_gains(experts)
     prepare_experts(experts)
     return experts
-
-
-def rows_of(matrix, rows):
-    zero_points = None if matrix.zero_points is None else matrix.zero_points[rows]
-    return replace(
-        matrix, codes=matrix.codes[rows], scales=matrix.scales[rows], zero_points=zero_points
-    )
 
 
 def random_routes(tokens, experts, seed=0):

@@ -34,6 +34,7 @@ class MatrixHeader:
     def entry(self) -> "Entry":
         format = asdict(self.format)
         format["column_order"] = format.pop("reordered")
+        del format["kind"]
         return Entry(rows=self.rows, columns=self.columns, **format)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from blockq_kernels import QuantizedMatrix, dequantize
-from blockq_kernels.format import split_bytes
+from blockq_kernels.bitstream import split_bytes
 from blockq_kernels.slicing import take_rows
 from vllm_blockq.checkpoint.fingerprint import fingerprint_of, have_same_layout, have_same_values
 from vllm_blockq.checkpoint.folder import Folder

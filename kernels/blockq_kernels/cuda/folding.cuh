@@ -11,21 +11,39 @@
 // A tie goes up in the low half and down in the high one, so that a row has no bias.
 constexpr u32 kRounder = 0x007f0080;
 
-// Row g + 8 has the odd pairs, which are read where they lie if they share a byte with the even.
-constexpr u32 kOddCodePlace = kBits < 8 ? kBits : 0;
+// Row g + 8 has the odd pairs, which are read where they lie if their ratio can spare the bits.
+constexpr u32 kOddCodePlace = kBits <= 4 && !kFp4 ? kBits : 0;
 
 constexpr int kRunBlocks = ceil_div(32, kBlockSize);
+constexpr int kRunScaleWords = ceil_div(kRunBlocks, kWordScales);
+
+// Twice an FP4 value is a whole number. Added to this float16, 1036, it makes an integer code.
+constexpr u32 kFp4Zero = 0x640c;
+
+__device__ inline u32 integer_codes(const Words<kLaneWords>& words, int pair) {
+  if constexpr (kFp4) {
+    const u32 values = tiny_values<kFloat16>(words.at[pair / 4], pair % 4);
+    return fma_pair<kFloat16>(values, 0x7800 * kBothHalves, kFp4Zero * kBothHalves);  // by 2^15
+  } else {
+    return codes_of<kOddCodePlace>([&](u32 word) { return words.at[word]; }, pair) &
+           kCodeMask * kBothHalves << pair % 2 * kOddCodePlace;
+  }
+}
 
 // One row's block: a pair of weights is `ratio * (sums - 2 * codes) + offset`.
 struct Fold {
   u32 ratio, offset;
 
-  __device__ static Fold of(u32 scale_pair, u32 zero_word, u32 block, float gain, int half) {
+  __device__ static Fold of(u32 scale_word, u32 zero_word, u32 block, const RowTerms& rows,
+                            int half) {
     const u32 place = half * kOddCodePlace;
-    const float scale = widen_half<kScaleType>(scale_pair, half);
-    const u32 ratio = __float2int_rn(scale * (gain / (1 << place)));
-    const u32 own = zero_word >> block % kWordPairs * kBits >> half * 16 & kCodeMask;
-    const u32 zero = kSymmetric ? 1 << (kBits - 1) : own;
+    const float scale = kFp4
+                            ? widen_half<kFloat16>(huge_scales<kFloat16>(scale_word, block), half) *
+                                  (rows.scales.at[half] / (1 << 15))
+                            : widen_half<kScaleType>(scale_word, half);
+    const u32 ratio = __float2int_rn(scale * (rows.gains.at[half] / (1 << place)));
+    const u32 own = zero_word >> block % kWordZeros * kZeroBits >> half * 16 & kCodeMask;
+    const u32 zero = kFp4 ? kFp4Zero : kSymmetric ? 1 << (kBits - 1) : own;
     return {ratio, kRounder - ratio * zero * (2 * kBothHalves << place)};
   }
 
@@ -48,7 +66,7 @@ struct Fold {
 // that have the same rows each work out the `Fold`s of one run for all.
 struct PackedRuns {
   Words<kLaneWords> codes[2];
-  Words<kRunBlocks> scales;  // of this lane's run
+  Words<kRunScaleWords> scales;  // of this lane's run
   u32 zeros;
 
   __device__ static u32 own_part() { return threadIdx.x % 4 / 2; }
@@ -56,23 +74,20 @@ struct PackedRuns {
 
   // A run as the register operand of `mma` or `wgmma`. A lane keeps the columns that it has at 16
   // bits, and `quantize.cuh` orders x to match.
-  __device__ Words<4> operand(u32 step, int run, Floats<2> gains) const {
+  __device__ Words<4> operand(u32 step, int run, const RowTerms& rows) const {
     const u32 block = first_block(2 * step + own_part()) + own_block();
     Words<4> weights;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       u32 pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int pair = run % 2 * 8 + i * 2 + half, place = half * kOddCodePlace;
-        pairs[i] = codes[run / 2].at[pair / kWordPairs] >> (pair % kWordPairs * kBits - place) &
-                   kCodeMask * kBothHalves << place;
-      }
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = integer_codes(codes[run / 2], run % 2 * 8 + i * 2 + half);
       Fold fold;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         if (side < kRunBlocks) {
-          fold = Fold::of(scales.at[side % kRunBlocks], zeros, block + side, gains.at[half], half)
+          fold = Fold::of(scales.at[side % kRunScaleWords], zeros, block + side, rows, half)
                      .from_lane_of_quad(run);
         }
         weights.at[2 * side + half] = fold.apply(pairs, side);

@@ -19,11 +19,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   // `moe_up` relays the routing, so that needs no wait.
   const int expert = Routing{ids, expert_map, id_count, experts}.expert_of(route);
   const i64 matrix_bytes = i64(ceil_div(rows, kStripRows)) * kStripBytes;
-  Mainloop<kSplitK> mainloop(matrices + expert * matrix_bytes, rows, first_row, hidden, 1,
-                             [&](int) { return route; });
-  if (expert == kNoExpert) mainloop.steps = 0;
+  const bool served = expert != kNoExpert;
+  Mainloop<kSplitK> mainloop(matrices + (served ? expert : 0) * matrix_bytes, rows, first_row,
+                             hidden, 1, [&](int) { return route; });
+  if (!served) mainloop.steps = 0;
   mainloop.prologue();
-  const bool in_range = row < kRows && first_row + row < rows, served = expert != kNoExpert;
+  const bool in_range = row < kRows && first_row + row < rows;
   const float weight = weights && served ? load_fresh(weights + route) : 1;
   const u16 shift = bias && served && in_range ? bias[expert * rows + first_row + row] : 0;
   mainloop.run();

@@ -27,6 +27,7 @@ struct alignas(16) TileTerms {
   float token_scales[kTokens];
   Floats<2> gains[kSliceThreads / 4], bias[kSliceThreads / 4];
   int tokens;  // none after the last tile
+  Floats<2> row_scales[kFp4 ? kSliceThreads / 4 : 1];
 };
 
 // Shared memory:   | pipeline | queue | barriers | two tiles' terms | barriers | barriers |
@@ -115,8 +116,10 @@ __device__ inline void load_terms(TileTerms& terms, u32 thread, const Problem& p
                                   const Work& work, const u16* bias, const float* token_scales) {
   const LaneRows own(thread / 8, thread % 8);
   const u32 place = strip_place(min(work.first_row / kStripRows + own.strip, problem.strips() - 1));
+  const RowTerms rows = row_terms_of(problem.strip(work, place), own.g);
+  if constexpr (kFp4) terms.row_scales[thread] = rows.scales;
   if constexpr (kInt8) {
-    terms.gains[thread] = gains_of(problem.strip(work, place), own.g);
+    terms.gains[thread] = rows.gains;
 #pragma unroll
     for (int token = thread; token < kTokens; token += Queue::kStoreThreads) {
       const int source = work.first_token + min(token, work.tokens - 1);
@@ -182,22 +185,23 @@ struct Consumer {
     if constexpr (kUsed > kLeastTokens) {
       if (tokens <= kUsed - kTokenUnit) return run_tile<kUsed - kTokenUnit>(tokens, terms);
     }
-    const Gains gains = {kInt8 ? terms.gains[threadIdx.x / 4] : Floats<2>{}};
+    const WarpRows rows = {{kFp4 ? terms.row_scales[threadIdx.x / 4] : Floats<2>{},
+                            kInt8 ? terms.gains[threadIdx.x / 4] : Floats<2>{}}};
     Accumulator acc[1][kUsed / 8][4] = {};
-    const PipelineState last = multiply<Budget::kInFlight>(acc, weights, gains, state, 0, kSteps);
+    const PipelineState last = multiply<Budget::kInFlight>(acc, weights, rows, state, 0, kSteps);
     arrive(last.empty());
     state = last.next();
     // The store warps pop a stage for each unit that has tokens, and the lowest loop may have
     // fewer.
-    finish(kUsed > kLeastTokens ? kUsed : tokens, acc[0], terms, gains[0]);
+    finish(kUsed > kLeastTokens ? kUsed : tokens, acc[0], terms, rows[0]);
   }
 
   template <int kAllGroups>
   __device__ void finish(int tokens, const Accumulator (&acc)[kAllGroups][4],
-                         const TileTerms& terms, const Floats<2>& gains) {
+                         const TileTerms& terms, const RowTerms& rows) {
     constexpr int kGroups = Queue::kStageTokens / 8;
     const Floats<2> bias = terms.bias[threadIdx.x / 4];
-    const Floats<2> row_scales = {row_scale(gains.at[0]), row_scale(gains.at[1])};
+    const Floats<2> row_scales = {row_scale(rows, 0), row_scale(rows, 1)};
     const auto* token_scales = reinterpret_cast<const Floats<2>*>(terms.token_scales);
     const bool has_gates = threadIdx.x % 32 < 16;
 #pragma unroll

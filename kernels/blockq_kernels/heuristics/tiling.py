@@ -55,10 +55,7 @@ class Tiling:
         return ceil_div(layout.tiles, self.step_tiles)
 
     def stage_bytes(self, layout: Layout) -> int:
-        bits, blocks = layout.format.bits, layout.tile_blocks
-        zero_words = 0 if layout.format.symmetric else ceil_div(blocks * bits, 16)
-        tile_bytes = STRIP_ROWS * TILE_COLUMNS * bits // 8 + 32 * (blocks + zero_words)
-        return self.tokens * STEP_BYTES + self.strips * self.step_tiles * tile_bytes
+        return self.tokens * STEP_BYTES + self.strips * self.step_tiles * layout.tile_bytes
 
     def shared_bytes(self, layout: Layout) -> int:
         """The shared memory of one CTA. A slice's holds its pipeline, and then its accumulators."""

@@ -118,6 +118,7 @@ def layout_constants(layout: Layout) -> dict[str, int]:
         "kBits": layout.format.bits,
         "kBlockSize": layout.format.block_size,
         "kSymmetric": layout.format.symmetric,
+        "kFp4": layout.format.is_fp4,
         "kHasGains": layout.activation_bits == 8,
         "kRank": layout.format.rank,
         "kScaleType": type_constant(layout.scale_dtype),

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import middle_code, row_chunks, split_bytes
+from blockq_kernels.bitstream import split_bytes
+from blockq_kernels.format import middle_code, row_chunks
 
 
 def matmul_into(

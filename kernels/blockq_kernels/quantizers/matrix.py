@@ -12,6 +12,7 @@ from blockq_kernels.format import (
     from_fields,
     row_chunks,
 )
+from blockq_kernels.quantizers.fp4 import round_rows
 from blockq_kernels.quantizers.low_rank import quantize_corrected
 from blockq_kernels.quantizers.search import block_shares, quantize_rows
 
@@ -43,7 +44,7 @@ def quantize_to(
     """Quantize an [N, K] matrix to `format`, with its correction if the format has a rank.
 
     Only runs of rows are moved to `device` and `dtype`, which default to the weight's own.
-    `importance` lies with the weight, and has no say in a corrected matrix.
+    `importance` lies with the weight, and has no say in a corrected matrix or in FP4.
     """
     check_type("weight", weight, Tensor)
     if weight.dim() != 2 or weight.numel() == 0:
@@ -62,4 +63,6 @@ def quantize_to(
         check_tensor("importance", importance, (columns,), FLOAT_TYPES, weight.device)
         shares = block_shares(importance.to(device), format.block_size)
     runs = (weight[chunk].to(device, dtype) for chunk in row_chunks(rows, columns, device))
+    if format.is_fp4:
+        return from_fields((round_rows(run, format, dtype) for run in runs), columns, format)
     return from_fields((quantize_rows(run, format, dtype, shares) for run in runs), columns, format)

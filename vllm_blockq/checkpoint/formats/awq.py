@@ -10,7 +10,8 @@ It has 4 bits. AutoRound writes 5, 6 and 7 so too, as a stream.
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import FLOAT_TYPES, join_bytes, middle_code
+from blockq_kernels.bitstream import join_bytes
+from blockq_kernels.format import FLOAT_TYPES, middle_code
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values
 from vllm_blockq.checkpoint.formats.parts import Parts

@@ -18,7 +18,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import FLOAT_TYPES, WIDTHS, join_bytes, middle_code
+from blockq_kernels.bitstream import join_bytes
+from blockq_kernels.format import FLOAT_TYPES, middle_code
+from blockq_kernels.ort.checks import WIDTHS
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, module_names

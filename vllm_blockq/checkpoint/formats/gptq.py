@@ -15,7 +15,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import FLOAT_TYPES, WIDTHS, middle_code
+from blockq_kernels.format import FLOAT_TYPES, middle_code
+from blockq_kernels.ort.checks import WIDTHS
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
 from vllm_blockq.checkpoint.formats.gptq_layout import LESS_ONE, PLANAR, TRUE_ZEROS, GptqLayout
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, is_reordered, require_width

@@ -10,7 +10,7 @@ import re
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import WIDTHS
+from blockq_kernels.ort.checks import WIDTHS
 from vllm_blockq.checkpoint.formats.settings import LAYOUT_KEYS, Settings, section
 from vllm_blockq.checkpoint.formats.words import Packing, split_words
 

@@ -9,15 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blockq_kernels.bitstream import join_bytes, split_bytes
 from blockq_kernels.format import (
     BLOCK_SIZES,
     Format,
     QuantizedMatrix,
     ceil_div,
-    join_bytes,
     middle_code,
     row_chunks,
-    split_bytes,
 )
 from blockq_kernels.slicing import stacked_format
 from vllm_blockq.checkpoint.formats.words import held_width

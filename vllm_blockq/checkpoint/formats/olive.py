@@ -15,7 +15,9 @@ from typing import NamedTuple, Self
 
 import torch
 
-from blockq_kernels.format import FLOAT_TYPES, WIDTHS, ceil_div, split_bytes
+from blockq_kernels.bitstream import split_bytes
+from blockq_kernels.format import FLOAT_TYPES, ceil_div
+from blockq_kernels.ort.checks import WIDTHS
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.foreign import IntegerFormat
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, require_width

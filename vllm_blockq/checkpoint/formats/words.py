@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockq_kernels.format import WIDTHS, ceil_div, join_bytes, row_chunks, split_bytes
+from blockq_kernels.bitstream import join_bytes, split_bytes
+from blockq_kernels.format import ceil_div, row_chunks
+from blockq_kernels.ort.checks import WIDTHS
 
 _WORD_BITS = 32
 

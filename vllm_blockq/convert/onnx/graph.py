@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from blockq_kernels.format import ceil_div, split_bytes
+from blockq_kernels.bitstream import split_bytes
+from blockq_kernels.format import ceil_div
 
 NIBBLES = (TensorProto.INT4, TensorProto.UINT4)
 _DTYPES: dict[int, torch.dtype] = {

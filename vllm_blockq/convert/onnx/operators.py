@@ -9,7 +9,9 @@ from onnx import TensorProto
 from torch import Tensor
 
 from blockq_kernels import QuantizedMatrix
-from blockq_kernels.format import WIDTHS, ceil_div, join_bytes, split_bytes
+from blockq_kernels.bitstream import join_bytes, split_bytes
+from blockq_kernels.format import ceil_div
+from blockq_kernels.ort.checks import WIDTHS
 from blockq_kernels.slicing import take_rows
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, is_reordered, require_width
 from vllm_blockq.convert.onnx.graph import NIBBLES, Graph, Node

@@ -56,7 +56,7 @@ struct Mainloop {
   Weights weights;
   Activations activations;
   int steps;  // of this slice; with none, its accumulators are zero
-  Gains gains;
+  WarpRows own_rows;
 
   template <typename RowOf>
   __device__ Mainloop(const char* matrix, i64 rows, u32 first_row, const u16* x, int tokens,
@@ -67,7 +67,8 @@ struct Mainloop {
                 slice() % kSplitK * kStepTiles),
         activations(pipelines(), x, tokens, row_of, slice() % kSplitK),
         steps(kSteps / kSplitK + (slice() % kSplitK < kSteps % kSplitK)) {
-    load_gains(gains, matrix, [&](int s) { return first_strip(rows, first_row) + strip_place(s); });
+    load_row_terms(own_rows, matrix,
+                   [&](int s) { return first_strip(rows, first_row) + strip_place(s); });
   }
 
   // Fill the pipelines. Weights do not depend on the previous kernel, so they need not wait for it.
@@ -104,7 +105,7 @@ struct Mainloop {
       stage = stage == kStages - 1 ? 0 : stage + 1;
     }
     sync_slice();
-    store_accumulators(&slice_accumulator(slice(), 0, 0), warp_in_slice(), acc, gains);
+    store_accumulators(&slice_accumulator(slice(), 0, 0), warp_in_slice(), acc, own_rows);
     __syncthreads();
   }
 
@@ -166,8 +167,8 @@ struct Mainloop {
       Words<4> w[kWarpStrips][2];
 #pragma unroll
       for (int s = 0; s < kWarpStrips; ++s) {
-        w[s][0] = packed[s].operand(step, 2 * half, gains[s]);
-        w[s][1] = packed[s].operand(step, 2 * half + 1, gains[s]);
+        w[s][0] = packed[s].operand(step, 2 * half, own_rows[s]);
+        w[s][1] = packed[s].operand(step, 2 * half + 1, own_rows[s]);
       }
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {

@@ -79,7 +79,7 @@ struct Mainloop {
   const Input& x;
   int tokens;
   RowOf row_of;
-  Gains gains;
+  WarpRows own_rows;
 
   __device__ Mainloop(const char* matrix, i64 rows, u32 first_row, const Input& x, int tokens,
                       RowOf row_of)
@@ -93,7 +93,7 @@ struct Mainloop {
         x(x),
         tokens(tokens),
         row_of(row_of) {
-    load_gains(gains, matrix, [&](int s) {
+    load_row_terms(own_rows, matrix, [&](int s) {
       return strip_place(first_row / kStripRows + min(int(warp) * kWarpStrips + s, strips - 1));
     });
   }
@@ -132,9 +132,9 @@ struct Mainloop {
   template <int kUsed = kTokens>
   __device__ void run() const {
     Accumulator acc[kWarpStrips][kUsed / 8][4] = {};
-    multiply<Budget::kInFlight>(acc, weights, gains, {}, first_step, steps);
+    multiply<Budget::kInFlight>(acc, weights, own_rows, {}, first_step, steps);
     sync_barrier<1, kSliceThreads>();
-    store_accumulators(reinterpret_cast<float*>(shared), warp, acc, gains);
+    store_accumulators(reinterpret_cast<float*>(shared), warp, acc, own_rows);
     kSlices > 1 ? sync_cluster() : sync_barrier<1, kSliceThreads>();
   }
 

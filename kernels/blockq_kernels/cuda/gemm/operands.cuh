@@ -33,13 +33,13 @@ template <bool kIntegers>
 struct PackedStepOf : PackedTile {
   __device__ void load(u32 codes_at, u32 scales_at, u32 zeros_at, u32) {
     codes = load_shared<kLaneWords>(codes_at);
-    scales = load_shared<kTileBlocks>(scales_at);
+    scales = load_shared<kTileScaleWords>(scales_at);
 #pragma unroll
     for (int word = 0; word < kTileZeroWords; ++word)
       zeros.at[word] = kSymmetric ? 0 : load_shared<1>(zeros_at + word * 32).at[0];
   }
 
-  __device__ Words<4> operand(u32 step, int index, const Floats<2>&) const {
+  __device__ Words<4> operand(u32 step, int index, const RowTerms&) const {
     return PackedTile::operand(step, index);
   }
 };
@@ -49,31 +49,32 @@ struct PackedStepOf<true> : PackedRuns {
   __device__ void load(u32 codes_at, u32 scales_at, u32 zeros_at, u32 to_second_tile) {
     codes[0] = load_shared<kLaneWords>(codes_at);
     codes[1] = load_shared<kLaneWords>(codes_at + to_second_tile);
-    scales = load_shared<kRunBlocks>(scales_at);
+    scales = load_shared<kRunScaleWords>(scales_at);
     zeros = kSymmetric ? 0 : load_shared<1>(zeros_at).at[0];
   }
 };
 
 using PackedStep = PackedStepOf<kInt8>;
 
-using Gains = Floats<2>[kWarpStrips];  // of a lane's rows g and g + 8, and unused at 16 bits
+using WarpRows = RowTerms[kWarpStrips];
 
-__device__ inline Floats<2> gains_of(const char* strip, u32 g) {
-  return reinterpret_cast<const Floats<2>*>(strip + kGainsStart)[g];
+__device__ inline RowTerms row_terms_of(const char* strip, u32 g) {
+  return {kFp4 ? row_floats(strip, kRowScalesStart, g) : Floats<2>{},
+          kInt8 ? row_floats(strip, kGainsStart, g) : Floats<2>{}};
 }
 
-// What takes a gain off its row's accumulators. A weight's code is 256 in fixed point, and two
-// rotations make a product four times too large.
-__device__ inline float row_scale(const float& gain) { return kInt8 ? __fdiv_rn(64, gain) : 1; }
+// What a row's accumulators lack. In INT8 that takes its gain off: a weight's code is 256 in fixed
+// point, and two rotations make a product four times too large.
+__device__ inline float row_scale(const RowTerms& rows, int half) {
+  return kInt8 ? __fdiv_rn(64, rows.gains.at[half]) : kFp4 ? rows.scales.at[half] : 1;
+}
 
 // `place_of` tells where each of the warp's strips lies in the matrix.
 template <typename PlaceOf>
-__device__ inline void load_gains(Gains& gains, const char* matrix, PlaceOf place_of) {
-  if constexpr (kInt8) {
+__device__ inline void load_row_terms(WarpRows& rows, const char* matrix, PlaceOf place_of) {
 #pragma unroll
-    for (int s = 0; s < kWarpStrips; ++s) {
-      gains[s] = gains_of(matrix + i64(place_of(s)) * kStripBytes, threadIdx.x % 32 / 4);
-    }
+  for (int s = 0; s < kWarpStrips; ++s) {
+    rows[s] = row_terms_of(matrix + i64(place_of(s)) * kStripBytes, threadIdx.x % 32 / 4);
   }
 }
 

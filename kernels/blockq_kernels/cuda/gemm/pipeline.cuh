@@ -17,11 +17,19 @@ __device__ constexpr u32 strip_place(u32 index) {
 template <int kStrips, int kTileStride, int kRecordBytes, int kRecordTiles>
 struct SectionCopy {
   static constexpr int kBytes = kStrips * kRecordBytes;
+  static constexpr int kPassBytes = 32 * 16;
+  static constexpr int kPasses = ceil_div(kBytes, kPassBytes);
 
-  const char* source;  // what this lane copies first
+  // After this many passes, a lane is back at the same place of some record.
+  static constexpr int kPeriod = kRecordBytes / (kRecordBytes & -kRecordBytes);
 
-  __device__ SectionCopy(const char* record)
-      : source(pin(record + spread(threadIdx.x % 32 * 16))) {}
+  const char* sources[kPasses < kPeriod ? kPasses : kPeriod];  // of this lane's first passes
+
+  __device__ SectionCopy(const char* record) {
+    u32 at = threadIdx.x % 32 * 16;
+#pragma unroll
+    for (const char*& source : sources) source = pin(record + spread(at)), at += kPassBytes;
+  }
 
   // From a place in the stage, where the strips' records adjoin, to its place in the matrix.
   __device__ static constexpr i64 spread(u32 at) {
@@ -35,9 +43,11 @@ struct SectionCopy {
                            ? i64(step) * (kTileStride / kRecordTiles) + part / kRecordTiles
                            : (first_tile % kRecordTiles + step * kTileStride + part) / kRecordTiles;
 #pragma unroll
-    for (int at = 0; at < kBytes; at += 32 * 16) {
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int at = pass * kPassBytes, phase = pass % kPeriod;
       if (at + threadIdx.x % 32 * 16 >= strips * kRecordBytes) continue;
-      cp_async(target + at, source + spread(at) + passed * kRecordBytes);
+      cp_async(target + at,
+               sources[phase] + spread(at - phase * kPassBytes) + passed * kRecordBytes);
     }
   }
 };
@@ -47,7 +57,7 @@ struct SectionCopy {
 //     | codes of each strip | scales of each strip | zero points of each strip |
 template <int kStrips, int kStride>
 struct WeightPipeline {
-  static constexpr int kScaleBytes = kTileBlocks * 32;
+  static constexpr int kScaleBytes = kTileScaleWords * 32;
   static constexpr int kZeroBytes = kTileZeroWords * 32;
   static constexpr int kScalesAt = kStrips * kTileBytes;
   static constexpr int kZerosAt = kScalesAt + kStrips * kScaleBytes;
@@ -72,8 +82,9 @@ struct WeightPipeline {
     own_codes = pin(stages + first_read * kTileBytes + lane * kLaneWords * 4);
     const u32 part = stages + (kInt8 ? PackedRuns::own_part() * kPartBytes : 0);
     const u32 block = kInt8 ? PackedRuns::own_block() : 0;
-    own_scales = pin(part + kScalesAt + first_read * kScaleBytes + (g * kTileBlocks + block) * 4);
-    own_zeros = pin(part + kZerosAt + first_read * kZeroBytes + (block / kWordPairs * 8 + g) * 4);
+    const u32 scale_word = g * kTileScaleWords + block / kWordScales;
+    own_scales = pin(part + kScalesAt + first_read * kScaleBytes + scale_word * 4);
+    own_zeros = pin(part + kZerosAt + first_read * kZeroBytes + (block / kWordZeros * 8 + g) * 4);
   }
 
   __device__ u32 first_step() const { return first_tile / kStepTiles; }

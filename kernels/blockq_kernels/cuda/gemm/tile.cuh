@@ -28,7 +28,7 @@ extern __shared__ __align__(1024) char shared[];
 template <int kGroups>
 __device__ inline void store_accumulators(float* target, u32 warp,
                                           const Accumulator (&acc)[kWarpStrips][kGroups][4],
-                                          const Gains& gains) {
+                                          const WarpRows& rows) {
   const u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   float* own = target + 2 * t * kAccStride + warp * kWarpStrips * kStripRows + g;
 #pragma unroll
@@ -39,7 +39,7 @@ __device__ inline void store_accumulators(float* target, u32 warp,
       for (int i = 0; i < 4; ++i) {
         const int token = group * 8 + i % 2, row = s * kStripRows + i / 2 * 8;
         if (kTokens >= 8 || 2 * t + token < kTokens)
-          own[token * kAccStride + row] = acc[s][group][i] * row_scale(gains[s].at[i / 2]);
+          own[token * kAccStride + row] = acc[s][group][i] * row_scale(rows[s], i / 2);
       }
     }
   }

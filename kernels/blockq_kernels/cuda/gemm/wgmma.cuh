@@ -83,7 +83,7 @@ struct Registers {
 // given. Nothing may branch among a step's `wgmma`s, or ptxas runs them one by one.
 template <int kInFlight, int kGroups>
 __device__ inline PipelineState multiply(Accumulator (&acc)[kWarpStrips][kGroups][4],
-                                         const Weights& weights, const Gains& gains,
+                                         const Weights& weights, const WarpRows& rows,
                                          PipelineState state, int first_step, int steps) {
   PipelineState last;
 #pragma unroll 1
@@ -101,7 +101,7 @@ __device__ inline PipelineState multiply(Accumulator (&acc)[kWarpStrips][kGroups
       Words<4> operands[kWarpStrips];
 #pragma unroll
       for (int s = 0; s < kWarpStrips; ++s) {
-        operands[s] = packed[s].operand(first_step + step, index, gains[s]);
+        operands[s] = packed[s].operand(first_step + step, index, rows[s]);
         for (u32& word : operands[s].at) word = pin(word);  // or it could sink past the fence
       }
       fence_wgmma();

@@ -6,7 +6,7 @@ using u32 = unsigned int;
 using i64 = long long;
 
 template <int kCount>
-struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
+struct alignas(kCount % 4 ? 4 * (kCount & -kCount) : 16) Words {
   u32 at[kCount];
 };
 

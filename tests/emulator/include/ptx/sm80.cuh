@@ -4,7 +4,7 @@
 #include "builtins.h"
 
 template <int kCount>
-struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
+struct alignas(kCount % 4 ? 4 * (kCount & -kCount) : 16) Words {
   u32 at[kCount];
 };
 
