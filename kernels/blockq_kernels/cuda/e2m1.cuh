@@ -20,11 +20,13 @@ __device__ inline u32 tiny_values(u32 word, u32 pair) {
   const u32 lowered = word >> (12 - kPlace);
   if (pair == 3) return mask_and_flip(word, kSigns, lowered & kMagnitudes);
 
-  // One multiply-add moves a code up to its place, and carries its sign on to the top.
+  // One multiply-add moves a code up to its place, and carries its sign on to the top. A second
+  // copy, which overflows or is masked, keeps ptxas from making it a shift on the masks' pipe.
   constexpr u32 kCarrier = kSigns - (8 * kBothHalves << kPlace);
   const u32 place = pair == 2 ? kPlace - 4 : 4 * pair;
   const u32 codes = (pair == 2 ? lowered : word) & 15 * kBothHalves << place;
-  return multiply_add(codes, 1 << (kPlace - place), kCarrier) & (kSigns | kMagnitudes);
+  const u32 copies = 1u << (kPlace - place) | 1u << (32 - place) % 32;
+  return multiply_add(codes, copies, kCarrier) & (kSigns | kMagnitudes);
 }
 
 // The scales of one of a word's two blocks: as they were packed in FP16, and times 2^112 in BF16.

@@ -61,7 +61,8 @@ class Tiling:
         """The shared memory of one CTA. A slice's holds its pipeline, and then its accumulators."""
         pipeline = self.stages * self.stage_bytes(layout)
         if self.is_persistent:
-            return max(pipeline + _LEAST_QUEUE_BYTES, self.least_bytes)
+            row_scales = 2 * self.rows * 4 * layout.format.is_fp4  # of two tiles
+            return max(pipeline + _LEAST_QUEUE_BYTES + row_scales, self.least_bytes)
         accumulators = self.tokens * (self.rows + 4) * 4
         each = ceil_div(max(pipeline, accumulators), _SWIZZLE_BYTES) * _SWIZZLE_BYTES
         return max(each + _BARRIER_BYTES if self.wgmma else self.slices * each, self.least_bytes)

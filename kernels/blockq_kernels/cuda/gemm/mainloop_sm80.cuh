@@ -100,7 +100,9 @@ struct Mainloop {
         activations.request(ahead, spent);
       }
       cp_async_commit();
-      if (step < steps) multiply(acc, weights.first_step() + step * kSplitK, stage);
+      // Decoding asks only for a step's place in a word of zero points, which often stays put.
+      const u32 passed = u32(step) * kSplitK % kZeroWordTiles;
+      if (step < steps) multiply(acc, weights.first_step() + passed, stage);
       spent = stage;
       stage = stage == kStages - 1 ? 0 : stage + 1;
     }
