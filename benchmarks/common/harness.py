@@ -1,6 +1,7 @@
 """The shapes, the clock and the tables that the benchmarks share."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 from cuda.bindings import driver
 
 from blockq_kernels import PackedMatrix, pack
+from blockq_kernels.format import WIDTHS, Format
 from blockq_kernels.layout import Layout
 from blockq_kernels.quantizers.matrix import quantize_to
 
@@ -22,6 +24,16 @@ SHAPES = {
     "8b.down": (4096, 14336),
 }
 _PAST_L2_BYTES = 256 << 20
+_FP4_BLOCK_SIZES = {"mxfp4": 32, "nvfp4": 16}
+CODES = (*map(str, WIDTHS), *_FP4_BLOCK_SIZES)
+_MANY_TOKENS = 1024  # from here on, arithmetic sets the time and the cache does not matter
+
+
+def format_of(codes: str, block_size: int, symmetric: bool) -> Format:
+    """`codes` is a width, or a kind of FP4, which has its own blocks."""
+    if codes in _FP4_BLOCK_SIZES:
+        return Format(4, _FP4_BLOCK_SIZES[codes], True, kind=codes)
+    return Format(int(codes), block_size, symmetric)
 
 
 def copies_past_l2(matrix_bytes: int) -> int:
@@ -60,6 +72,13 @@ def microseconds(calls: Sequence[Callable[[], object]], replays: int = 15) -> fl
         end.synchronize()
         times.append(start.elapsed_time(end))
     return statistics.median(times) * 1000 / len(calls)
+
+
+def layer_microseconds(calls: Sequence[Callable[[], object]], tokens: int) -> float:
+    """The same for a linear layer, whose calls each have their own copy of the weights."""
+    if tokens >= 128:
+        time.sleep(0.03)  # so that no method inherits the last one's heat
+    return microseconds(calls) if tokens < _MANY_TOKENS else microseconds(calls[:8], replays=5)
 
 
 def setup_line() -> str:

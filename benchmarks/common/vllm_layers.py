@@ -19,6 +19,7 @@ from benchmarks.common.models import W4A8
 from blockq_kernels.format import Format
 from blockq_kernels.layout import Layout
 from vllm_blockq.activations import ActivationWidth
+from vllm_blockq.serve import gpt_oss
 from vllm_blockq.serve.config import BlockqConfig
 from vllm_blockq.serve.layers.moe import BlockqExpertsMethod
 
@@ -71,8 +72,11 @@ def random_w4a8_layer(layout: Layout) -> ReplicatedLinear:
 def random_mixture(
     kernel: str, shape: MixtureShape, format: Format, activation_bits: int = 16
 ) -> MoERunner:
-    """A layer of experts with its routing, on "blockq", one of vLLM's kernels, or "float"."""
-    engine, config = get_current_vllm_config(), None
+    """A layer of experts with its routing, on "blockq", one of vLLM's kernels, or "float".
+
+    In MXFP4 it is gpt-oss's, with biases and its activation.
+    """
+    engine, config, is_gpt_oss = get_current_vllm_config(), None, format.kind == "mxfp4"
     engine.compilation_config.custom_ops = ["all"]  # nothing here is compiled
     if kernel == "blockq":
         config = _LoneExperts()
@@ -80,15 +84,18 @@ def random_mixture(
     elif kernel != "float":
         engine.kernel_config.moe_backend = kernel
         config = _compressed_tensors(format.bits, format.block_size)
+        config = get_quantization_config("gpt_oss_mxfp4")() if is_gpt_oss else config
     number = len(engine.compilation_config.static_forward_context)  # names must be unique
+    more = {"has_bias": True, "activation": "swigluoai"} if is_gpt_oss else {}
     layer = FusedMoEFactory(
-        *shape, quant_config=config, prefix=f"model.layers.{number}.mlp.experts"
+        *shape, quant_config=config, prefix=f"model.layers.{number}.mlp.experts", **more
     )
     experts = layer.routed_experts
     if kernel == "blockq":
         materialize_layer(experts, get_layerwise_info(experts))
     elif kernel != "float":
-        chosen = experts.quant_method.wna16_backend.name
+        method = experts.quant_method
+        chosen = (method.mxfp4_backend if is_gpt_oss else method.wna16_backend).name
         if kernel != chosen.lower():
             raise RuntimeError(f"vLLM was asked for {kernel} and chose {chosen}")
     _randomize(experts)
@@ -103,13 +110,17 @@ class _LoneExperts(BlockqConfig):
     activation_bits: int
 
     def get_quant_method(self, layer: RoutedExperts, prefix: str) -> BlockqExpertsMethod:
+        if self.format.kind == "mxfp4":
+            gpt_oss.make_plain(layer, None)
         width = ActivationWidth(prefix, self.activation_bits)
         return BlockqExpertsMethod(layer, (self.format, self.format), width, dummy=True)
 
 
 def _randomize(layer: torch.nn.Module) -> None:
     for name, weight in layer.named_parameters():
-        if "packed" in name:
+        if weight.dtype == torch.uint8 and "scale" in name:
+            weight.data.random_(118, 122)  # powers of two, as E8M0
+        elif "packed" in name or weight.dtype == torch.uint8:
             weight.data.view(torch.uint8).random_(0, 256)
         elif weight.is_floating_point() and "shape" not in name:
             weight.data.uniform_(0.002 if "scale" in name else -0.02, 0.02)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ import torch
 from benchmarks.common.harness import (
     SHAPES,
     copies_past_l2,
-    microseconds,
+    layer_microseconds,
     packed_copies,
     peak_terabytes_a_second,
     print_header,
@@ -30,7 +29,6 @@ from blockq_kernels.layout import Layout
 Layer = Callable[[torch.Tensor], torch.Tensor]
 Times = dict[int, dict[str, float]]  # tokens, then method, to microseconds
 OURS = {"blockq": True, "blockq, zero points": False}  # to `symmetric`
-_MANY_TOKENS = 1024  # from here on, arithmetic sets the time and the cache does not matter
 
 
 def rivals_at(bits: int, options: argparse.Namespace) -> list[str]:
@@ -79,12 +77,7 @@ def build_shape(shape: str, options: argparse.Namespace) -> Timer:
     def time_all() -> dict[int, Times]:
         times: dict[int, Times] = {bits: {n: {} for n in options.tokens} for bits in options.bits}
         for bits, tokens, name, calls in cases:
-            if tokens >= 128:
-                time.sleep(0.03)  # so that no method inherits the last one's heat
-            if tokens < _MANY_TOKENS:
-                times[bits][tokens][name] = microseconds(calls)
-            else:
-                times[bits][tokens][name] = microseconds(calls[:8], replays=5)
+            times[bits][tokens][name] = layer_microseconds(calls, tokens)
         return times
 
     return time_all

@@ -9,20 +9,32 @@ from statistics import geometric_mean
 
 import torch
 
-from benchmarks.common.harness import microseconds, print_header, print_row, setup_line
+from benchmarks.common.harness import (
+    CODES,
+    format_of,
+    microseconds,
+    print_header,
+    print_row,
+    setup_line,
+)
 from benchmarks.common.parallel_builds import Timer, build_together_and_time_in_turn
-from blockq_kernels.format import Format
 
 SHAPES = {  # experts, top k, hidden size, width of an expert
     "qwen3-30b-a3b": (128, 8, 2048, 768),
     "mixtral-8x7b": (8, 2, 4096, 14336),
+    "gpt-oss-20b": (32, 4, 2880, 2880),
 }
 OURS = {  # to `symmetric`, and the activations' bits
     "blockq": (True, 16),
     "blockq, zero points": (False, 16),
     "blockq, zero points, INT8": (False, 8),
 }
+OURS_IN_FP4 = {"blockq": (True, 16), "blockq, INT8": (True, 8)}
 Times = dict[int, dict[str, float]]  # tokens, then method, to microseconds
+
+
+def ours(options: argparse.Namespace) -> dict[str, tuple[bool, int]]:
+    return OURS if options.bits.isdigit() else OURS_IN_FP4
 
 
 def routings_and_replays(tokens: int) -> tuple[int, int]:
@@ -36,9 +48,9 @@ def build_case(shape: str, method: str, options: argparse.Namespace) -> Timer:
 
     from benchmarks.common.vllm_layers import random_mixture
 
-    symmetric, activation_bits = OURS.get(method, OURS["blockq"])
-    kernel = "blockq" if method in OURS else method
-    format = Format(options.bits, options.block_size, symmetric)
+    symmetric, activation_bits = ours(options).get(method, OURS["blockq"])
+    kernel = "blockq" if method in ours(options) else method
+    format = format_of(options.bits, options.block_size, symmetric)
     layer = random_mixture(kernel, SHAPES[shape], format, activation_bits)
     forward_pass = partial(set_forward_context, None, get_current_vllm_config())
     experts, _, hidden, _ = SHAPES[shape]
@@ -63,7 +75,7 @@ def build_case(shape: str, method: str, options: argparse.Namespace) -> Timer:
 
 
 def print_tables(results: dict[str, Times], options: argparse.Namespace) -> None:
-    methods = [*options.rivals, *OURS]
+    methods = [*options.rivals, *ours(options)]
     print("\nMicroseconds a call:\n")
     print_header("Model", "Tokens", *methods)
     for shape, times in results.items():
@@ -74,7 +86,7 @@ def print_tables(results: dict[str, Times], options: argparse.Namespace) -> None
 
     print(f"\nSpeed-up over the fastest of {options.rivals}:\n")
     print_header("Method", "Model", *options.tokens)
-    for method in OURS:
+    for method in ours(options):
         ratios = {
             shape: [min(t[rival] for rival in options.rivals) / t[method] for t in times.values()]
             for shape, times in results.items()
@@ -86,10 +98,15 @@ def print_tables(results: dict[str, Times], options: argparse.Namespace) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256, 1024, 4096])
-    parser.add_argument("--rivals", nargs="*", default=["marlin", "humming"], help="or float")
-    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument(
+        "--rivals",
+        nargs="*",
+        default=["marlin", "humming"],
+        help="or float; for MXFP4, also triton",
+    )
+    parser.add_argument("--bits", choices=CODES, default="4", help="mxfp4 builds gpt-oss's layer")
     parser.add_argument("--block-size", type=int, default=32)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--replays", type=int, help="more of them slow the largest cases")
@@ -98,7 +115,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a CUDA GPU")
 
-    methods = [*options.rivals, *OURS]
+    methods = [*options.rivals, *ours(options)]
     builders = {
         f"{shape} {method}": partial(build_case, shape, method, options)
         for shape in options.shapes
@@ -110,7 +127,7 @@ def main() -> None:
         for shape in options.shapes
     }
     setup = f"{setup_line()}, {options.dtype}"
-    setup += f", {options.bits} bits, block {options.block_size}"
+    setup += f", {format_of(options.bits, options.block_size, True)}"
     if options.json:
         options.json.write_text(json.dumps({"setup": setup, "microseconds": results}, indent=1))
     print(setup)
