@@ -37,6 +37,7 @@ def test_defaults():
         ({}, Format(4, 32, symmetric=True, rank=8)),
         ({"embedding_bits": 2, "embedding_rank": 32}, Format(2, 32, symmetric=True, rank=32)),
         ({"embedding_rank": 0}, DEFAULT),
+        ({"bits": 6}, Format(6, 32, symmetric=True, rank=8)),
         ({"bits": 8}, Format(8, 32, symmetric=False)),
         ({"overrides": {"lm_head": {"bits": 8}}}, Format(8, 32, symmetric=False)),
     ],
@@ -141,12 +142,20 @@ def test_useless_or_overlapping_patterns_are_refused(options, message):
         ({"skip": ["*.k_proj"]}, "split a layer that vLLM fuses: .*k_proj gets float"),
         ({"skip": ["*.1.w1"]}, r"split a layer of experts: .*1\.w1 gets float"),
         ({"skip": ["*.w2"]}, r"split a layer of experts: .*0\.w2 gets float"),
+        ({"overrides": {"*.w3": {"bits": 8}}}, r"split a layer of experts: .*0\.w3 gets 8 bits"),
         ({"skip": ["lm_head"]}, "split a tied table: .*lm_head gets float"),
     ],
 )
 def test_patterns_may_not_split_what_runs_as_one(options, message):
     with pytest.raises(ValueError, match=message):
         plan(MODULES, Recipe.parse(options), tied=True)
+
+
+def test_parts_of_a_fused_layer_may_differ():
+    overrides = {"*.k_proj": {"block_size": 64, "symmetric": True}, "*.v_proj": {"bits": 8}}
+    formats = plan(MODULES, Recipe.parse({"bits": 3, "overrides": overrides}), tied=False)
+    expected = [Format(3, 32, False), Format(3, 64, True), Format(8, 32, False)]
+    assert [formats[name] for name in QKV] == expected
 
 
 @pytest.mark.parametrize("tied", [True, False])

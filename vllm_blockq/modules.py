@@ -73,11 +73,11 @@ class Module:
 
     name: str  # in the checkpoint, and so in patterns
     role: Role
-    layer: str = ""  # what it shares one kernel call with: a fused layer, or a layer of experts
+    layer: str = ""  # what it is part of: a fused layer, or a layer of experts
 
     @property
     def group(self) -> str:
-        """Name the modules that must have one format. Without a `layer`, siblings' names tell."""
+        """Name the modules that run as one layer. Without a `layer`, siblings' names tell."""
         parent, dot, leaf = self.name.rpartition(".")
         return self.layer or parent + dot + _FIRST_OF_FUSED.get(leaf, leaf)
 

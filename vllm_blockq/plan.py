@@ -14,9 +14,9 @@ logger = logging.getLogger(__name__)
 
 Plan = dict[str, Format | None]  # by module; None is float
 
-WIDEST_CORRECTED = 4  # an 8-bit table has next to nothing to win back
+WIDEST_CORRECTED = 6  # an 8-bit table has next to nothing to win back
 
-_SPLIT_LAYER = "a layer that vLLM fuses", "Make skip and overrides treat these modules alike"
+_SPLIT_LAYER = "a layer that vLLM fuses", "Skip all of these modules or none"
 _SPLIT_EXPERTS = (
     "a layer of experts",
     "Skip all of a layer's experts or none, and give them one format for gate and up, and one for "
@@ -31,6 +31,7 @@ _SPLIT_TABLE = (
 def plan(modules: Iterable[Module], recipe: Recipe, *, tied: bool, has_head: bool = True) -> Plan:
     """Give each module its format, and refuse patterns that split what runs as one.
 
+    The parts of a fused linear layer may differ in format, if none of them is float.
     A host may ask for one layer at a time. `tied` is whether the model's config makes the embedding
     its head, which is known before any weight is read: a second, stored head changes no format.
     A pooling model may have a tied config and no head, which patterns then may name, but need not.
@@ -46,11 +47,12 @@ def plan(modules: Iterable[Module], recipe: Recipe, *, tied: bool, has_head: boo
         formats[HEAD] = _format(Module(HEAD if has_head else table, Role.EMBEDDING), recipe, tied)
         _require_one({name: formats[name] for name in (table, HEAD)}, *_SPLIT_TABLE)
     for (group, role), members in groups.items():
-        first = next(iter(members))
-        _require_one(members, *(_SPLIT_LAYER if role is Role.LINEAR else _SPLIT_EXPERTS))
-        for name, format in groups.get((group, Role.EXPERT_DOWN), {}).items():
-            if (format is None) != (members[first] is None):
-                _require_one({first: members[first], name: format}, *_SPLIT_EXPERTS)
+        if role is Role.LINEAR:
+            _require_all_or_none(members, *_SPLIT_LAYER)
+        else:
+            _require_one(members, *_SPLIT_EXPERTS)
+            downs = groups.get((group, Role.EXPERT_DOWN), {})
+            _require_all_or_none(members | downs, *_SPLIT_EXPERTS)
     return formats
 
 
@@ -101,6 +103,11 @@ def _require_one(formats: Mapping[str, Format | None], whole: str, advice: str) 
     if len(example) > 1:
         split = "; ".join(f"{n} gets {f or 'float'}" for n, f in formats.items() if example[f] == n)
         raise ValueError(f"The blockq patterns split {whole}: {split}. {advice}.")
+
+
+def _require_all_or_none(formats: Plan, whole: str, advice: str) -> None:
+    if None in formats.values():
+        _require_one(formats, whole, advice)
 
 
 def _require_match(option: str, pattern: str, modules: Collection[str], kind: str) -> None:

@@ -174,7 +174,7 @@ def test_patterns_go_by_the_sources_names(tmp_path):
     ("options", "message"),
     [
         ({"skip": ["*.q_proj"]}, "split a layer that vLLM fuses"),
-        ({"overrides": {"*.shared_expert.up_proj": {"bits": 8}}}, "split a layer that vLLM fuses"),
+        ({"skip": ["*.shared_expert.up_proj"]}, "split a layer that vLLM fuses"),
         ({"skip": ["*.experts.1.*"]}, "split a layer of experts"),
         ({"skip": ["*.experts.*.down_proj"]}, "split a layer of experts"),
         ({"skip": ["lm_head"]}, "split a tied table"),

@@ -98,7 +98,6 @@ def test_bad_options_are_refused_before_a_model_is_built(configure, llama, optio
     ("options", "message"),
     [
         ({"skip": ["*.k_proj"]}, "split a layer that vLLM fuses.*k_proj gets float"),
-        ({"overrides": {"*.up_proj": {"block_size": 64}}}, "split a layer that vLLM fuses"),
         ({"skip": ["lm_head"]}, "split a tied table.*lm_head gets float"),
         ({"skip": ["*embed_tokens"]}, "split a tied table"),
         ({"overrides": {"lm_head": {"block_size": 64}}}, "split a tied table"),
