@@ -76,7 +76,7 @@ def test_a_plan_is_within_a_percent_of_any_size_and_never_over(source, family):
 
 
 def test_the_options_hold(source):
-    overrides = {"*.1.*.o_proj": {"bits": 8}, "*.1.*.q_proj": {"bits": 4}}
+    overrides = {"*.1.*.o_proj": {"bits": 8}, "*.1.*.v_proj": {"bits": 8}}
     options = {"skip": ["*.0.mlp.*"], "overrides": overrides, "block_size": 64, "embedding_bits": 8}
     budget, _ = budget_for(source(), 330_000, **options)
     formats = budget.spend(made_up_harms(budget))
@@ -84,9 +84,11 @@ def test_the_options_hold(source):
     assert (
         formats["model.layers.1.self_attn.o_proj"].bits == formats["model.embed_tokens"].bits == 8
     )
-    assert {formats[f"model.layers.1.self_attn.{p}_proj"].bits for p in "qkv"} == {4}
+    q, k, v = (formats[f"model.layers.1.self_attn.{part}_proj"] for part in "qkv")
+    assert q == k
+    assert q.bits < v.bits == 8
     assert {f.block_size for name, f in formats.items() if f} == {64}
-    assert 2 in {f.bits for f in formats.values() if f}
+    assert min(f.bits for f in formats.values() if f) < 4
 
 
 def test_a_module_that_no_sample_reaches_keeps_the_recipes_format(source):

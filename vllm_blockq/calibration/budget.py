@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import product
 
 import torch
@@ -23,7 +24,7 @@ _STEPS = 1 << 17  # that the spare bytes are counted in. Each group wastes at mo
 
 @dataclass(frozen=True)
 class _Group:
-    """Weights that run as one, and so share a format."""
+    """Weights that share a format, so that they run as one GEMM."""
 
     weights: list[str]  # as a plan names them
     modules: list[str]  # as they are stored
@@ -76,10 +77,13 @@ class Budget:
         return self._default | {name: format for group, format in pairs for name in group.weights}
 
     def _find_groups(self, source: CheckpointSource, recipe: Recipe) -> Iterator[_Group]:
-        members: dict[tuple[str, Role], list[str]] = defaultdict(list)
+        members: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for tensor, weight in source.weights.items():
+            # Each more format in a fused layer costs a launch, so only an override splits one.
+            patterns = recipe.overrides if weight.role is Role.LINEAR else ()
+            own = [pattern for pattern in patterns if fnmatchcase(weight.name, pattern)]
             if self._default[weight.name]:
-                members[weight.group, weight.role].append(tensor)
+                members[weight.group, weight.role.name, *own].append(tensor)
         variants = _variants_of(recipe)
         for tensors in members.values():
             formats = _formats_of(source, tensors, variants)
@@ -104,7 +108,7 @@ def _formats_of(
 ) -> list[Format]:
     weights, formats = [source.weights[tensor] for tensor in tensors], []
     for recipe in variants:
-        with suppress(ValueError):  # an override for one of them, which the others must match
+        with suppress(ValueError):  # an override for one expert, which the others must match
             planned = plan(weights, recipe, tied=source.config_ties, has_head=source.has_head)
             formats.append(planned[weights[0].name])
     return [format for format in dict.fromkeys(formats) if format]
