@@ -85,11 +85,16 @@ def require_in_range(name: str, matrix: QuantizedMatrix) -> None:
     dtype = matrix.scales.dtype
     for factor, values in vars(matrix.correction).items() if matrix.correction else ():
         require_loaded(f"{name}.correction_{factor}", values)
+    # No step, of integers or of FP4, is over 2**bits.
     safe_scale = torch.finfo(dtype).max / 2**matrix.bits
-    if torch.stack(matrix.scales.aminmax()).abs().max() <= safe_scale:
+    peaks = matrix.scales.abs().amax(1).float()
+    if matrix.global_scales is not None:
+        require_loaded(f"{name}.global_scale", matrix.global_scales)
+        peaks *= matrix.global_scales
+    if peaks.max() <= safe_scale:
         return
     require_loaded(f"{name}.scales", matrix.scales)
-    suspects = (matrix.scales.abs() > safe_scale).any(dim=1).nonzero().flatten()
+    suspects = (peaks > safe_scale).nonzero().flatten()
     if not all(is_finite(dequantize(take_rows(matrix, rows))) for rows in suspects.split(1024)):
         _refuse_values(f"{name}.scales gives infinite weights", dtype)
 

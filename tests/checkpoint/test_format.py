@@ -58,6 +58,8 @@ def test_the_config_of_18432_experts_is_small():
         ({"quant_method": "gptq"}, "quantized with 'gptq'"),
         ({"rotation": True}, "rotation: Extra inputs"),
         ({"modules": {"a": PLAIN | {"bits": 7}}}, "a > bits: the choices are 2, 3, 4, 5, 6, 8"),
+        ({"modules": {"a": PLAIN | {"kind": "fp6"}}}, "a > kind"),
+        ({"modules": {"a": PLAIN | {"kind": "nvfp4"}}}, "a: nvfp4 has 4 bits .* no zero points"),
         ({"modules": {"a": PLAIN | {"rows": 0}}}, "a > rows"),
         ({"modules": {"a.1": PLAIN, "a.{0..2}": PLAIN}}, "lists a.1 twice"),
         ({"modules": {"a.{3..1}": PLAIN}}, "not a set of numbers"),
@@ -73,6 +75,15 @@ def test_the_config_of_18432_experts_is_small():
 def test_a_bad_manifest_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         Manifest.parse(Manifest({}, None, {}).to_config() | change)
+
+
+@pytest.mark.parametrize(
+    "change", [{"bits": 3}, {"bits": 5}, {"bits": 6}, {"kind": "int"}, {"kind": "mxfp4"}]
+)
+def test_version_1_has_no_later_codes(change):
+    config = {"quant_method": "blockq", "format_version": 1, "tied_table": None}
+    with pytest.raises(ValueError, match="a: format_version 1 has only 2, 4 and 8 bits"):
+        Manifest.parse(config | {"modules": {"a": PLAIN | {"symmetric": True} | change}})
 
 
 @pytest.fixture

@@ -1,19 +1,28 @@
 """MXFP4 and NVFP4 as sources. Each tool's own decoding is the judge."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import pytest
 import torch
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization import lifecycle, preset_name_to_scheme
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import vllm_blockq.hf  # noqa: F401
 from blockq_kernels import dequantize
+from blockq_kernels.format import Format
 from support import foreign
+from support.decoding import decode
 from support.evaluating import byte_tokenizer
-from support.fp4 import NAMES, ROOT, decoded_by_transformers, save_gpt_oss
-from support.tiny_models import read_tensors, store, write_tensors
-from vllm_blockq import evaluate, quantize_model
+from support.fp4 import NAMES, ROOT, decoded_by_transformers, save_gpt_oss, with_random_codes
+from support.tiny_models import read_tensors, save_tiny, store, write_tensors
+from vllm_blockq import audit, evaluate, quantize_model
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.report import describe
+from vllm_blockq.checkpoint.writer import Writer
+from vllm_blockq.cli.inspect import inspect
 from vllm_blockq.convert.driver import quantize_checkpoint
 from vllm_blockq.recipe import Recipe
 
@@ -21,31 +30,125 @@ DOWN, EXPERTS = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts"
 EXACT = foreign.FLOAT_TABLE | {"skip": ["*.self_attn.*"]}
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_weights_are_those_that_the_tool_decodes(name):
+MXFP4, NVFP4 = Format(4, 32, True, kind="mxfp4"), Format(4, 16, True, kind="nvfp4")
+EPSILON = torch.finfo(torch.float32).eps
+
+
+def in_float32(checkpoint, module):
+    return dequantize(checkpoint.matrix(module).to(dtype=torch.float32))
+
+
+def ours_and_the_tools(name):
     checkpoint, expected = open_checkpoint(ROOT / name), load_file(ROOT / name / "expected")
-    sampled = [module for module in checkpoint.in_fp4 if f"{module}.weight" in expected]
+    sampled = [module for module in checkpoint.modules if f"{module}.weight" in expected]
     assert sampled
-    for module in sampled:
-        theirs = expected[f"{module}.weight"]
-        assert torch.equal(dequantize(checkpoint.matrix(module)).to(theirs.dtype), theirs)
+    return [(in_float32(checkpoint, module), expected[f"{module}.weight"]) for module in sampled]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("compressed")])
+def test_weights_are_those_that_llm_compressor_decodes(name):
+    for ours, theirs in ours_and_the_tools(name):
+        assert torch.equal(ours.to(theirs.dtype), theirs)
+
+
+def test_weights_are_within_one_float32_step_of_modelopts():
+    """It rounds the product of the two scales, and then the weight. We round only the weight."""
+    checkpoint, files = (
+        open_checkpoint(ROOT / "modelopt_nvfp4"),
+        read_tensors(ROOT / "modelopt_nvfp4"),
+    )
+    values = unpack_fp4_from_uint8(files[f"{DOWN}.weight"], 64, 128, torch.float64)
+    scales = files[f"{DOWN}.weight_scale"].double().repeat_interleave(16, 1)
+    exact = values * scales * files[f"{DOWN}.weight_scale_2"].double()
+    assert torch.equal(in_float32(checkpoint, DOWN), exact.float())
+    for ours, theirs in ours_and_the_tools("modelopt_nvfp4"):
+        assert torch.equal(ours.nextafter(theirs), theirs)
+
+
+def test_a_reciprocal_is_within_two_epsilons_of_the_tools_division(tmp_path):
+    """Each rounds twice, by half an epsilon at most."""
+    source = with_random_codes(save_tiny(tmp_path, intermediate_size=256), "nvfp4")
+    checkpoint, files = open_checkpoint(source), read_tensors(source)
+    for name, module in checkpoint.modules.items():
+        theirs = lifecycle.dequantize(
+            unpack_fp4_from_uint8(
+                files[f"{name}.weight_packed"], module.rows, module.columns
+            ).float(),
+            files[f"{name}.weight_scale"].float(),
+            args=preset_name_to_scheme("NVFP4A16", ["Linear"]).weights,
+            global_scale=files[f"{name}.weight_global_scale"],
+        )
+        torch.testing.assert_close(in_float32(checkpoint, name), theirs, rtol=2 * EPSILON, atol=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_converting_keeps_each_modules_bytes(name, tmp_path):
+    source, files = open_checkpoint(ROOT / name), read_tensors(ROOT / name)
+    stored = open_checkpoint(quantize_checkpoint(ROOT / name, tmp_path / "out"))
+    for module in source.modules:
+        assert stored.modules[module].format == (MXFP4 if "mxfp4" in name else NVFP4)
+        codes = files[f"{module}.weight" + ("" if "modelopt" in name else "_packed")]
+        assert torch.equal(stored.tensor(f"{module}.qweight"), codes)
+        scales = files[f"{module}.weight_scale"].view(torch.uint8)
+        assert torch.equal(stored.tensor(f"{module}.scales"), scales)
+        assert torch.equal(decode(stored, module), in_float32(source, module))
+        assert torch.equal(in_float32(stored, module), in_float32(source, module))
+        sizes = [sum(each.nbytes for each in own.headers(module)) for own in (stored, source)]
+        assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(("name", "count"), [("compressed_mxfp4", 255), ("compressed_nvfp4", 127)])
+def test_every_scale_is_stored_as_it_came(name, count, tmp_path):
+    def every_byte(scales):
+        return (
+            torch.arange(scales.numel()).remainder(count).byte().view_as(scales).view(scales.dtype)
+        )
+
+    source = foreign.edited(ROOT / name, tmp_path / "in", **changing("weight_scale", every_byte))
+    scales = read_tensors(store(source))[f"{DOWN}.scales"]
+    assert torch.equal(scales, every_byte(scales))
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_tied_table_in_transformers(kind, dtype, tmp_path):
+    table = "model.embed_tokens"
+    source = with_random_codes(save_tiny(tmp_path / "in"), kind, table.__eq__)
+    model = AutoModelForCausalLM.from_pretrained(stored := store(source), dtype=dtype)
+    expected = decode(open_checkpoint(stored), table)
+    assert model.lm_head.matrix is model.model.embed_tokens.matrix
+    assert model.lm_head.matrix.layout.format.kind == kind
+    ids = torch.arange(len(expected))
+    assert torch.equal(model.model.embed_tokens(ids), expected.to(dtype))
+    assert torch.equal(model.model.embed_tokens.float()(ids), expected)
 
 
 @pytest.mark.parametrize("name", NAMES)
 @torch.no_grad()
-def test_a_converted_model_gives_the_tools_answers(name, tmp_path, caplog):
+def test_a_converted_model_gives_the_tools_answers(name, tmp_path):
     options = EXACT if "fp8" in name else foreign.FLOAT_TABLE
     out = quantize_checkpoint(ROOT / name, tmp_path / "out", Recipe.parse(options))
     model = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
     logprobs = model(foreign.prompt_of(ROOT / name)[None]).logits[0].log_softmax(-1)
     assert foreign.divergence(ROOT / name, logprobs) < 1e-4
-    assert "become 8-bit integers of the same values" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "bits"), [("compressed_mxfp4", 4.25), ("modelopt_nvfp4", 4.5039)])
-def test_inspect_tells_what_the_files_hold(name, bits):
-    (entry,) = (e for e in describe(open_checkpoint(ROOT / name))["modules"] if e["name"] == DOWN)
-    assert (entry["bits"], entry["codes"], entry["bits_per_weight"]) == (4, "e2m1", bits)
+@pytest.mark.parametrize(
+    ("name", "kind", "dtype", "bits"),
+    [
+        ("compressed_mxfp4", "mxfp4", "float8_e8m0fnu", 4.25),
+        ("modelopt_nvfp4", "nvfp4", "float8_e4m3fn", 4.5039),
+    ],
+)
+def test_inspect_and_the_card_tell_what_the_files_hold(name, kind, dtype, bits, tmp_path, capsys):
+    stored = quantize_checkpoint(ROOT / name, tmp_path / "out")
+    for folder in (ROOT / name, stored):
+        (entry,) = (e for e in describe(open_checkpoint(folder))["modules"] if e["name"] == DOWN)
+        assert entry.items() >= {"bits": 4, "kind": kind, "dtype": dtype}.items()
+        assert entry["bits_per_weight"] == bits
+        inspect(str(folder))
+        assert f"{kind.upper()}, block {entry['block_size']} " in capsys.readouterr().out
+    assert f"| 4 ({kind.upper()}) |" in (stored / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", [*NAMES, "gpt-oss"])
@@ -54,6 +157,7 @@ def test_a_dry_run_foresees_the_bytes(name, tmp_path):
     forecast = quantize_model(source, tmp_path / "out", dry_run=True)
     real = describe(open_checkpoint(quantize_checkpoint(source, tmp_path / "out")))
     assert forecast["bytes"] == real["bytes"]
+    assert {e["name"]: e for e in forecast["modules"]} == {e["name"]: e for e in real["modules"]}
 
 
 def test_gpt_oss_keeps_its_experts_and_the_recipe_takes_the_rest(tmp_path):
@@ -62,15 +166,23 @@ def test_gpt_oss_keeps_its_experts_and_the_recipe_takes_the_rest(tmp_path):
     for stack in ("gate_up_proj", "down_proj"):
         for number, weight in enumerate(theirs.get_parameter(f"{EXPERTS}.{stack}")):
             matrix = checkpoint.matrix(f"{EXPERTS}.{number}.{stack}")
+            assert matrix.format == MXFP4
             assert torch.equal(dequantize(matrix), weight.T)
     for module in ("model.layers.1.self_attn.q_proj", "model.embed_tokens", "lm_head"):
         assert checkpoint.modules[module].format.bits == 4
 
 
-def test_eval_measures_against_mxfp4(tmp_path):
-    source = save_gpt_oss(tmp_path / "in")
+def save_nvfp4_mixture(folder):
+    return with_random_codes(save_tiny(folder, "qwen3_moe"), "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("save", "options"), [(save_gpt_oss, EXACT), (save_nvfp4_mixture, foreign.FLOAT_TABLE)]
+)
+def test_eval_measures_against_fp4(tmp_path, save, options):
+    source = save(tmp_path / "in")
     byte_tokenizer().save_pretrained(source)
-    exact = quantize_checkpoint(source, tmp_path / "exact", Recipe.parse(EXACT))
+    exact = quantize_checkpoint(source, tmp_path / "exact", Recipe.parse(options))
     assert evaluate(exact, source, windows=1, device="cpu")["kl_divergence"] < 1e-8
     assert evaluate(store(source), source, windows=1, device="cpu")["kl_divergence"] > 1e-4
 
@@ -84,6 +196,60 @@ def test_eval_refuses_another_model_in_mxfp4(tmp_path, tensor):
     write_tensors(other, tensors | {tensor: tensors[tensor].flip(0)})
     with pytest.raises(ValueError, match="was not made from"):
         evaluate(stored, other, device="cpu")
+
+
+def test_eval_refuses_another_global_scale(tmp_path):
+    stored = quantize_checkpoint(ROOT / "modelopt_nvfp4", tmp_path / "out")
+    doubled = changing("weight_scale_2", lambda scale: 2 * scale)
+    other = foreign.edited(ROOT / "modelopt_nvfp4", tmp_path / "other", **doubled)
+    with pytest.raises(ValueError, match="was not made from"):
+        evaluate(stored, other, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "factor", "dtype", "cause"),
+    [
+        ("modelopt_nvfp4", "global_scales", 1e4, torch.float16, None),
+        ("modelopt_nvfp4", "global_scales", 1e6, torch.float16, "infinite weights.*bfloat16"),
+        ("modelopt_nvfp4", "global_scales", 1e6, torch.bfloat16, None),
+        ("modelopt_nvfp4", "global_scales", torch.nan, torch.bfloat16, "in a.global_scale"),
+        ("compressed_mxfp4", "scales", 2**16, torch.float16, None),
+        ("compressed_mxfp4", "scales", 2**18, torch.float16, "infinite weights"),
+        ("compressed_mxfp4", "scales", 2**30, torch.float16, "infinity in a.scales"),
+    ],
+)
+def test_weights_must_fit_the_served_type(name, part, factor, dtype, cause):
+    matrix = open_checkpoint(ROOT / name).matrix(DOWN)
+    matrix = replace(matrix, **{part: getattr(matrix, part) * factor}).to(dtype=dtype)
+    with pytest.raises(ValueError, match=cause) if cause else nullcontext():
+        audit.require_in_range("a", matrix)
+
+
+@pytest.mark.parametrize(
+    ("part", "factor", "cause"),
+    [
+        ("scales", -1, "a is invalid: its scales hold NaN or negative"),
+        ("scales", torch.nan, "a is invalid: its scales hold NaN or negative"),
+        ("global_scales", -1, "a is invalid: its global_scale is -"),
+        ("global_scales", torch.inf, "a.global_scale holds NaN or infinite"),
+        ("global_scales", torch.arange(64), "one global scale for all the rows"),
+    ],
+)
+def test_a_blockq_checkpoint_holds_only_valid_scales(part, factor, cause, tmp_path):
+    matrix = open_checkpoint(ROOT / "modelopt_nvfp4").matrix(DOWN)
+
+    def write_and_read():
+        writer = Writer(tmp_path)
+        writer.add_matrix("a", replace(matrix, **{part: getattr(matrix, part) * factor}))
+        writer.finish({}, None, {})
+        open_checkpoint(tmp_path).verify()
+
+    with pytest.raises(ValueError, match=cause):
+        write_and_read()
+
+
+def with_bits(mask):
+    return lambda scales: (scales.view(torch.uint8) | mask).view(scales.dtype)
 
 
 def changing(suffix, change):
@@ -106,11 +272,13 @@ def weights_as(**changes):
     [
         ("compressed_nvfp4", changing("weight_global_scale", lambda _: None), "lacks .*global"),
         ("compressed_nvfp4", changing("weight_global_scale", torch.zeros_like), "scale is 0.0"),
+        ("compressed_nvfp4", changing("weight_scale", with_bits(0x7F)), "NaN or negative"),
+        ("compressed_nvfp4", changing("weight_scale", with_bits(0x80)), "NaN or negative"),
         ("compressed_nvfp4", changing("weight_scale", lambda t: t[:, 1:]), r"shape \[64, 56\]"),
         ("compressed_nvfp4", changing("weight_zero_point", lambda _: torch.ones(1)), "has a weig"),
         ("compressed_nvfp4", weights_as(strategy="group", group_size=32), "in MXFP4, and has a"),
         ("compressed_nvfp4", weights_as(type="int", strategy="group"), "do not say so"),
-        ("compressed_mxfp4", changing("weight_scale", lambda t: t | 255), "NaN"),
+        ("compressed_mxfp4", changing("weight_scale", with_bits(0xFF)), "NaN"),
         ("compressed_mxfp4", changing("weight_scale", torch.Tensor.half), "must be torch.uint8"),
         ("compressed_mxfp4", weights_as(group_size=16), "neither NVFP4 nor MXFP4"),
         ("modelopt_nvfp4", changing("weight_scale_2", lambda _: None), "unknown tensor"),

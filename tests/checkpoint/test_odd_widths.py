@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from blockq_kernels import dequantize
-from support.foreign import FLOAT_TABLE, ROOT, edited
+from support.decoding import decode
+from support.foreign import FLOAT_TABLE, NAMES, ROOT, edited
 from support.tiny_models import read_tensors
+from vllm_blockq import quantize_model
 from vllm_blockq.checkpoint.formats import open_checkpoint
+from vllm_blockq.checkpoint.report import describe
 from vllm_blockq.cli.inspect import inspect
 from vllm_blockq.convert.driver import quantize_checkpoint
 from vllm_blockq.recipe import Recipe
@@ -63,7 +66,7 @@ def test_every_code_and_zero_point_keeps_its_value(bits, is_padded, columns, siz
     per_word = 32 // bits if is_padded else None
     folder, expected = with_packed_module(tmp_path / "in", bits, columns, size, per_word)
     matrix = open_checkpoint(folder).matrix(OUT)
-    assert (matrix.bits, matrix.zero_points) == (4 if bits == 3 else 8, None)
+    assert matrix.bits == (8 if bits == 7 else bits)
     assert torch.equal(dequantize(matrix.to(dtype=torch.float32)), expected)
 
 
@@ -84,9 +87,23 @@ def test_inspect_tells_how_they_are_stored(capsys):
 
 def test_the_log_says_what_grows(tmp_path, caplog):
     quantize_checkpoint(ROOT / "packed_odd", tmp_path / "out", Recipe.parse(FLOAT_TABLE))
-    first = f"4 modules of 3 bits, such as {LAYER}.mlp.down_proj, keep their values and take 4 bits"
-    assert first in caplog.text
-    assert f"1 modules of 6 bits, such as {OUT}, keep their values and take 8 bits" in caplog.text
+    grown = f"1 modules of 7 bits, such as {LAYER}.mlp.up_proj, keep their values and take 8 bits"
+    assert grown in caplog.text
+    assert caplog.text.count("keep their values") == 1
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "odd" in name])
+def test_converting_keeps_each_width(name, tmp_path):
+    source = open_checkpoint(ROOT / name)
+    forecast = quantize_model(ROOT / name, tmp_path / "out", dry_run=True)
+    stored = open_checkpoint(quantize_checkpoint(ROOT / name, tmp_path / "out"))
+    assert forecast["bytes"] == describe(stored)["bytes"]
+    widths = {entry["name"]: entry["bits"] for entry in describe(source)["modules"]}
+    assert {3, 5, 6} & {*widths.values()}
+    for module, bits in widths.items():
+        assert stored.modules[module].format.bits == (8 if bits == 7 else bits)
+        weight = dequantize(source.matrix(module).to(dtype=torch.float32))
+        assert torch.equal(decode(stored, module), weight)
 
 
 def by(quantizer):

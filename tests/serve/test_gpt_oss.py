@@ -44,6 +44,9 @@ def test_a_layer_of_experts_agrees_with_transformers(as_worker, tmp_path, make):
     expected = theirs.float().model.layers[1].mlp(x.float()[None])[0][0]
     assert (found - expected).norm() < torch.finfo(x.dtype).eps * expected.norm()
     assert all(map(FAMILY.stays_float, float_matrices(model)))
+    layouts = [m.quant_method.layout for m in model.modules() if hasattr(m, "w13_weight")]
+    kinds = {matrix.format.kind for layout in layouts for matrix in (layout.up, layout.down)}
+    assert kinds == {"int" if make is from_floats else "mxfp4"}
 
 
 def with_usual_activation(folder):

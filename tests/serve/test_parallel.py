@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models import utils
 
-from support import foreign, fp8
+from support import foreign, fp4, fp8
 from support.families import FAMILIES
 from support.inspection import DEVICE, packed_layers, rounded
 from support.matrices import DEVICES, randn
@@ -104,6 +104,13 @@ def assert_quantizes_its_shard(model, floats):
 )
 def test_foreign_checkpoints(load_as_twins, name):
     load_as_twins(foreign.ROOT / name, foreign.FLOAT_TABLE, "float16", **TENSOR)
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("split", ["tensor", pytest.param("expert", marks=slow)])
+def test_fp4_checkpoints(load_as_twins, tmp_path, kind, split):
+    source = fp4.with_random_codes(save_tiny(tmp_path / "in", "qwen3_moe"), kind)
+    load_as_twins(source, foreign.FLOAT_TABLE, **SPLITS[split])
 
 
 @slow

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,6 +17,7 @@ FORMAT_VERSION = 2
 MOST_MODULES = 1_000_000
 MOST_NAME_CHARACTERS = 300
 _MOST_SIDE = 2**31 - 1
+_WIDTHS_OF_VERSION_1 = (2, 4, 8)
 
 
 class _Strict(BaseModel):
@@ -34,7 +35,6 @@ class MatrixHeader:
     def entry(self) -> "Entry":
         format = asdict(self.format)
         format["column_order"] = format.pop("reordered")
-        del format["kind"]
         return Entry(rows=self.rows, columns=self.columns, **format)
 
 
@@ -48,9 +48,12 @@ class Entry(_Strict):
     symmetric: bool
     rank: Annotated[int, Field(ge=0, le=MAX_RANK)] = 0
     column_order: bool = False
+    kind: Literal["int", "mxfp4", "nvfp4"] = "int"
 
     def header(self) -> MatrixHeader:
-        format = Format(self.bits, self.block_size, self.symmetric, self.rank, self.column_order)
+        format = Format(
+            self.bits, self.block_size, self.symmetric, self.rank, self.column_order, self.kind
+        )
         return MatrixHeader(self.rows, self.columns, format)
 
 
@@ -92,7 +95,7 @@ class Manifest:
             place = " > ".join(str(key)[:MOST_NAME_CHARACTERS] for key in fault["loc"])
             raise _invalid(f"{place}: {fault['msg'].removeprefix('Value error, ')}") from None
         try:
-            modules = _unfolded(stored.modules)
+            modules = _unfolded(stored.modules, version)
             require_whole_cache_scales(scales := getattr(stored, "cache_scales", {}))
         except ValueError as error:
             raise _invalid(str(error)) from None
@@ -153,12 +156,24 @@ def _inside(file: str) -> str:
     return file
 
 
-def _unfolded(folded: Mapping[str, Entry]) -> dict[str, MatrixHeader]:
+def _header(names: str, entry: Entry, version: int) -> MatrixHeader:
+    place = f"modules > {names[:MOST_NAME_CHARACTERS]}"
+    if version == 1 and (
+        entry.bits not in _WIDTHS_OF_VERSION_1 or "kind" in entry.model_fields_set
+    ):
+        raise ValueError(f"{place}: format_version 1 has only 2, 4 and 8 bits, and no kind")
+    try:
+        return entry.header()
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def _unfolded(folded: Mapping[str, Entry], version: int) -> dict[str, MatrixHeader]:
     if sum(map(ranges.count, folded)) > MOST_MODULES:
         raise ValueError(f"it lists more than {MOST_MODULES:,} modules")
     modules: dict[str, MatrixHeader] = {}
     for names, entry in folded.items():
-        module = entry.header()
+        module = _header(names, entry, version)
         for name in ranges.unfold(names):
             if len(name) > MOST_NAME_CHARACTERS:
                 raise ValueError(

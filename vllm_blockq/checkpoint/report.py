@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from blockq_kernels.e2m1 import SCALE_TYPES
 from blockq_kernels.format import FLOAT_TYPES
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.settings import settings_in
@@ -21,12 +22,9 @@ def describe(checkpoint: Checkpoint) -> Report:
     floats = {name: checkpoint.folder.stored_headers(name) for name in checkpoint.floats}
     version = settings_in(checkpoint.folder).get("format_version")
     report = report_of(checkpoint.method, version, checkpoint.manifest, modules, floats)
-    in_fp4 = set(checkpoint.in_fp4)
     for entry in report["modules"]:
-        if entry["name"] in in_fp4:
-            entry |= {"bits": 4, "codes": "e2m1"}
-        elif stored := checkpoint.widened.get(entry["name"]):
-            entry |= {"bits": stored.bits, "symmetric": stored.symmetric}
+        if entry["name"] in checkpoint.of_7_bits:
+            entry["bits"] = 7
     return report
 
 
@@ -38,7 +36,7 @@ def report_of(
             "name": name,
             "shape": [module.rows, module.columns],
             **module.entry().model_dump(exclude={"rows", "columns"}),
-            "dtype": _spelled(scales_dtype(modules[name])),
+            "dtype": _spelled(SCALE_TYPES.get(module.format.kind, scales_dtype(modules[name]))),
             **_size(module.rows * module.columns, sum(header.nbytes for header in modules[name])),
         }
         for name, module in manifest.modules.items()
@@ -68,7 +66,7 @@ def report_of(
 
 
 def scales_dtype(module: Sequence[Header]) -> torch.dtype:
-    """Tell it from the first floats among the tensors that store a module. MXFP4 has none."""
+    """Tell it from the first floats among the tensors that store a module of integers."""
     return next((each.dtype for each in module if each.dtype in FLOAT_TYPES), torch.bfloat16)
 
 

@@ -87,9 +87,10 @@ def _print_table(report: Report) -> None:
 def _cells(entry: Report) -> tuple[str, ...]:
     format = entry["dtype"]
     if "bits" in entry:
-        format = f"{entry['bits']} bits, block {entry['block_size']}"
-        format += ", FP4" if "codes" in entry else ""
-        format += ", symmetric" if entry["symmetric"] else ""
+        is_integer = entry["kind"] == "int"
+        format = f"{entry['bits']} bits" if is_integer else entry["kind"].upper()
+        format += f", block {entry['block_size']}"
+        format += ", symmetric" if entry["symmetric"] and is_integer else ""
         format += f", rank {entry['rank']}" if entry["rank"] else ""
         format += ", reordered" if entry["column_order"] else ""
     shape = " x ".join(map(str, entry["shape"]))

@@ -17,6 +17,7 @@ import vllm_blockq.hf  # noqa: F401
 from blockq_kernels import dequantize
 from vllm_blockq.checkpoint.folder import CONFIG, INDEX, Folder, read_json
 from vllm_blockq.checkpoint.formats.base import Checkpoint
+from vllm_blockq.checkpoint.manifest import METHOD
 from vllm_blockq.convert.architecture import parsed_config
 from vllm_blockq.convert.output.companions import copy_files, is_text_setting
 from vllm_blockq.convert.output.copies import is_weights
@@ -43,7 +44,7 @@ def load_model(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     folder = checkpoint.folder
     # Tensors of another shape are refused here, by name.
     options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    if folder.decoders or checkpoint.in_fp4:
+    if checkpoint.method not in (None, METHOD):
         tensors = {name: _deferred_if_decoded(folder, name) for name in checkpoint.floats}
         tensors |= _fp4_weights(checkpoint, dtype)
         config = parsed_config(kind.config_class, checkpoint.config)
@@ -75,7 +76,7 @@ def _fp4_weights(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.
         return dequantize(checkpoint.matrix(name).to(dtype=torch.float32)).to(dtype)
 
     weights, stacks = {}, defaultdict(list)
-    for name in checkpoint.in_fp4:
+    for name in checkpoint.modules:
         if checkpoint.config.get("model_type") == GPT_OSS and (expert := EXPERT.fullmatch(name)):
             stacks[f"{expert['layer']}.{expert['projection']}"].append(
                 (int(expert["number"]), name)

@@ -13,6 +13,7 @@ from blockq_kernels.slicing import take_rows
 from vllm_blockq.checkpoint.fingerprint import fingerprint_of, have_same_layout, have_same_values
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint
+from vllm_blockq.checkpoint.formats.blockq import BlockqCheckpoint
 
 _ROUNDING = 2**-8  # of bfloat16, the coarsest type that a copy of the weights may have
 _IN_A_LAYER = re.compile(r"\.\d+\.")
@@ -21,7 +22,7 @@ _MOST_ASTRAY = 0.001
 _SETTINGS = ("hidden_act", "hidden_activation", "activation_function", "rope_theta", "rms_norm_eps")
 
 
-def require_made_from(checkpoint: Checkpoint, original: Checkpoint) -> None:
+def require_made_from(checkpoint: BlockqCheckpoint, original: Checkpoint) -> None:
     """Compare the configs, each tensor that both hold, whatever its prefix, and the fingerprint."""
     origin = checkpoint.manifest.origin
     named = f", {origin.source_in_words()}" if origin and origin.source else ""
@@ -33,11 +34,10 @@ def require_made_from(checkpoint: Checkpoint, original: Checkpoint) -> None:
         )
 
 
-def _in_fp4(checkpoint: Checkpoint, original: Checkpoint) -> Iterator[str]:
+def _in_fp4(checkpoint: BlockqCheckpoint, original: Checkpoint) -> Iterator[str]:
     """Compare the codes that carry over from FP4, which no fingerprint covers."""
-    for name in filter(checkpoint.modules.__contains__, original.in_fp4):
-        ours, theirs = checkpoint.matrix(name), original.matrix(name)
-        if not (ours.codes.equal(theirs.codes) and ours.scales.equal(theirs.scales)):
+    for name in filter(checkpoint.modules.__contains__, original.modules):
+        if not checkpoint.holds(name, original.matrix(name)):
             yield f"their {name} differs"
 
 

@@ -49,8 +49,7 @@ class Matrix(nn.Module):
         self.multiply = multiply
 
     def extra_repr(self) -> str:
-        w, f = self.layout, self.layout.format
-        return f"{w.rows} x {w.columns}, bits={f.bits}, block_size={f.block_size}, rank={f.rank}"
+        return f"{self.layout.rows} x {self.layout.columns}, {self.layout.format}"
 
     def _kernel_dtype(self, like: Tensor) -> torch.dtype:
         if like.dtype not in self._wide_in:

@@ -93,7 +93,7 @@ class AutoRound(DynamicFormat):
         grouping = self._layout.fit(parts, scheme)
         if grouping.format.reordered:
             raise ValueError("its g_idx gives an activation order, which AutoRound does not have")
-        if scheme.symmetric and not grouping.symmetric:
+        if scheme.symmetric and not grouping.format.symmetric:
             raise ValueError(
                 "its settings call it symmetric, and under their packing_format its qzeros hold "
                 "other values than the middle code"

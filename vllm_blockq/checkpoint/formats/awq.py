@@ -68,8 +68,7 @@ class Awq(DynamicFormat):
         codes, zeros = (
             _unpacked(parts.read(each), grouping.bits) for each in ("qweight", "qzeros")
         )
-        held = join_bytes(codes.contiguous(), grouping.format.bits)
-        return Values(held, parts.read("scales").T, zeros)
+        return Values(join_bytes(codes.contiguous(), grouping.bits), parts.read("scales").T, zeros)
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:

@@ -13,7 +13,6 @@ from blockq_kernels import QuantizedMatrix
 from vllm_blockq import audit
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.fp8 import Tile
-from vllm_blockq.checkpoint.formats.groups import Grouping
 from vllm_blockq.checkpoint.formats.settings import Settings, float_config
 from vllm_blockq.checkpoint.manifest import Manifest, MatrixHeader
 from vllm_blockq.checkpoint.shards import Header
@@ -34,8 +33,7 @@ class Checkpoint:
         self.floats: dict[str, Header] = folder.headers
         self.manifest = Manifest({}, tied_table=None, options={})
         self.dropped: Sequence[str] = ()  # the tensors that only quantized activations need
-        self.in_fp4: Sequence[str] = ()  # the modules whose codes are widened to 8-bit integers
-        self.widened: dict[str, Grouping] = {}  # how those of 3, 5, 6 or 7 bits are stored
+        self.of_7_bits: Collection[str] = ()  # the modules that are held in 8
 
     @property
     def modules(self) -> Mapping[str, MatrixHeader]:
@@ -44,7 +42,7 @@ class Checkpoint:
     @property
     def is_original(self) -> bool:
         """Tell a checkpoint in float, FP8 or FP4, which may be the only form of its model."""
-        return len(self.modules) == len(self.in_fp4)
+        return all(module.format.is_fp4 for module in self.modules.values())
 
     def matrix(self, name: str) -> QuantizedMatrix:
         """Read one of `modules`, to the CPU."""
@@ -87,17 +85,10 @@ class Checkpoint:
         return not self.modules or all(m in decoders or f"{m}.weight" in decoders for m in modules)
 
     def warn_of_changes(self, logger: Logger) -> None:
-        if self.in_fp4:
+        if self.of_7_bits:
             logger.warning(
-                "blockq: %d modules in FP4, such as %s, become 8-bit integers of the same values, "
-                "which take twice the bytes.",
-                *(len(self.in_fp4), min(self.in_fp4)),
-            )
-        for bits in sorted({stored.bits for stored in self.widened.values()}):
-            names = [name for name, stored in self.widened.items() if stored.bits == bits]
-            logger.warning(
-                "blockq: %d modules of %d bits, such as %s, keep their values and take %d bits.",
-                *(len(names), bits, min(names), self.modules[names[0]].format.bits),
+                "blockq: %d modules of 7 bits, such as %s, keep their values and take 8 bits.",
+                *(len(self.of_7_bits), min(self.of_7_bits)),
             )
         if self.dropped:
             logger.warning(

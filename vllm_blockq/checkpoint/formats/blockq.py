@@ -1,7 +1,8 @@
 """blockq's own format: a module's `QuantizedMatrix` as named tensors, and back.
 
     qweight       [N, blocks * block_size * bits / 8]  `residual_qweight` if there is a correction
-    scales        [N, blocks]
+    scales        [N, blocks]                          bytes in FP4
+    global_scale  []                                   in NVFP4
     qzeros        [N, blocks * bits / 8]               unless symmetric
     column_order  [K]                                  under act-order
     correction_left, correction_right, correction_mean
@@ -15,15 +16,18 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from blockq_kernels.e2m1 import SCALE_TYPES
 from blockq_kernels.format import FLOAT_TYPES, Correction, Format, QuantizedMatrix, ceil_div
 from vllm_blockq import audit
-from vllm_blockq.checkpoint.checksums import CHECKSUMS, decode
+from vllm_blockq.checkpoint.checksums import CHECKSUMS, checksum, decode
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint
+from vllm_blockq.checkpoint.formats.fp4 import fp4_matrix
 from vllm_blockq.checkpoint.manifest import METHOD, Manifest, MatrixHeader
 from vllm_blockq.checkpoint.shards import Header
 from vllm_blockq.modules import head_beside
 
+_GLOBAL = "global_scale"
 _CORRECTION = ("correction_left", "correction_right", "correction_mean")
 _SUFFIXES = ("qweight", "residual_qweight", "scales", "qzeros", "column_order", *_CORRECTION)
 # Stands where a quantized weight was. A reader that does not know blockq fails on its shape, where
@@ -49,8 +53,8 @@ class BlockqCheckpoint(Checkpoint):
         if has_checksums := self.manifest.version > 1:
             headers = {n: h for n, h in headers.items() if n != CHECKSUMS and h != PLACEHOLDER}
         self.floats = _check_tensors(self.manifest, headers)
-        if has_checksums:
-            self.folder = folder.verifying(_checksums(folder, headers))
+        self._checksums = _checksums(folder, headers) if has_checksums else {}
+        self.folder = folder.verifying(self._checksums)
 
     def matrix(self, name: str) -> QuantizedMatrix:
         module = self.modules[name]
@@ -61,6 +65,10 @@ class BlockqCheckpoint(Checkpoint):
             if tensor.is_floating_point() and not audit.is_finite(tensor):
                 raise ValueError(f"{name}.{suffix} holds NaN or infinite values.")
         try:
+            if format.is_fp4:
+                if (factor := tensors.get(_GLOBAL)) is not None and factor <= 0:
+                    raise ValueError(f"its {_GLOBAL} is {float(factor)}")
+                return fp4_matrix(module, tensors["qweight"], tensors["scales"], factor)
             return QuantizedMatrix(
                 tensors[_codes_suffix(format)].reshape(*tensors["scales"].shape, -1),
                 tensors["scales"],
@@ -73,6 +81,13 @@ class BlockqCheckpoint(Checkpoint):
             )
         except ValueError as error:
             raise ValueError(f"{name} is invalid: {error}.") from None
+
+    def holds(self, name: str, matrix: QuantizedMatrix) -> bool:
+        """Tell by its checksums, and without reading it, whether a module is this very matrix."""
+        found = {f"{name}.{suffix}": checksum(each) for suffix, each in to_tensors(matrix).items()}
+        return (
+            self.modules[name].format == matrix.format and found.items() <= self._checksums.items()
+        )
 
     def headers(self, name: str) -> list[Header]:
         suffixes = headers_of(self.modules[name])
@@ -87,9 +102,15 @@ def to_tensors(matrix: QuantizedMatrix) -> dict[str, Tensor]:
         "qzeros": matrix.zero_points,
         "column_order": matrix.column_order,
     }
+    if matrix.format.is_fp4:
+        tensors["scales"] = matrix.scales.to(SCALE_TYPES[matrix.kind]).view(torch.uint8)
+    if (factors := matrix.global_scales) is not None:
+        if (factors != factors[0]).any():
+            raise ValueError("A checkpoint stores one global scale for all the rows of a module.")
+        tensors[_GLOBAL] = factors[0].clone()
     if (correction := matrix.correction) is not None:
-        factors = correction.left, correction.right, correction.mean
-        tensors |= dict(zip(_CORRECTION, factors, strict=True))
+        terms = correction.left, correction.right, correction.mean
+        tensors |= dict(zip(_CORRECTION, terms, strict=True))
     return {suffix: tensor.contiguous() for suffix, tensor in tensors.items() if tensor is not None}
 
 
@@ -99,14 +120,16 @@ def _codes_suffix(format: Format) -> str:
 
 
 def headers_of(module: MatrixHeader, dtype: torch.dtype = torch.bfloat16) -> dict[str, Header]:
-    """List every tensor that a module stores, by suffix, if its scales have this type."""
+    """List every tensor that a module stores, by suffix, if integers' scales have this type."""
     rows, columns, format = module.rows, module.columns, module.format
     blocks = ceil_div(columns, format.block_size)
     row_bytes = blocks * format.block_size * format.bits // 8
     headers = {
         _codes_suffix(format): Header((rows, row_bytes), torch.uint8),
-        "scales": Header((rows, blocks), dtype),
+        "scales": Header((rows, blocks), torch.uint8 if format.is_fp4 else dtype),
     }
+    if format.kind == "nvfp4":
+        headers[_GLOBAL] = Header((), torch.float32)
     if not format.symmetric:
         headers["qzeros"] = Header((rows, ceil_div(blocks * format.bits, 8)), torch.uint8)
     if format.reordered:
@@ -120,7 +143,7 @@ def headers_of(module: MatrixHeader, dtype: torch.dtype = torch.bfloat16) -> dic
 def _check_headers(name: str, module: MatrixHeader, found: Mapping[str, Header]) -> None:
     """Refuse tensors, given by suffix, that are not exactly the ones that a module stores."""
     dtype = found["scales"].dtype if "scales" in found else torch.bfloat16
-    if dtype not in FLOAT_TYPES:
+    if dtype not in FLOAT_TYPES and not module.format.is_fp4:
         raise ValueError(f"{name}.scales is {dtype}, and must be bfloat16, float16 or float32.")
     expected = headers_of(module, dtype)
     stated = f"config.json stores {name} as {module.rows} x {module.columns} at {module.format}"

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from blockq_kernels.bitstream import join_bytes
 from blockq_kernels.format import FLOAT_TYPES, middle_code
-from blockq_kernels.ort.checks import WIDTHS
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.formats.foreign import IntegerFormat, module_names
@@ -39,7 +38,7 @@ from vllm_blockq.checkpoint.formats.settings import (
     require_layout,
     section,
 )
-from vllm_blockq.checkpoint.formats.words import Packing, held_bytes, split_words
+from vllm_blockq.checkpoint.formats.words import Packing, as_stream, divides_a_word, split_words
 from vllm_blockq.modules import is_embedding
 
 _PACKED, _BYTES, _ZEROS, _INDEX = "weight_packed", "weight", "weight_zero_point", "weight_g_idx"
@@ -204,10 +203,10 @@ class CompressedTensors(IntegerFormat):
             ]
 
         if _PACKED in parts:
-            codes = held_bytes(parts.read(_PACKED), bits, packing)
+            codes = as_stream(parts.read(_PACKED), bits, packing)
         else:
-            codes = join_bytes(_unsigned(parts.read(_BYTES), bits, packing), grouping.format.bits)
-        zeros = None if grouping.symmetric else _unsigned(parts.read(_ZEROS), bits, packing)
+            codes = join_bytes(_unsigned(parts.read(_BYTES), bits, packing), bits)
+        zeros = None if grouping.format.symmetric else _unsigned(parts.read(_ZEROS), bits, packing)
         scales = for_each_row(parts.read("weight_scale"))
         return Values(codes, scales, None if zeros is None else for_each_row(zeros))
 
@@ -253,7 +252,7 @@ def _sides(parts: Parts) -> tuple[int, int]:
 
 
 def _packings(words: int, columns: int, bits: int) -> list[Packing]:
-    both = [Packing.STREAM] if bits in WIDTHS else [Packing.STREAM, Packing.PADDED]
+    both = [Packing.STREAM] if divides_a_word(bits) else [Packing.STREAM, Packing.PADDED]
     return [packing for packing in both if packing.words_for(columns, bits) == words]
 
 

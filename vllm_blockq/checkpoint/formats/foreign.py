@@ -2,21 +2,22 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from blockq_kernels import QuantizedMatrix
-from blockq_kernels.slicing import stack
+from blockq_kernels.slicing import stack, stacked_format
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.base import Checkpoint, SourceFormat
 from vllm_blockq.checkpoint.formats.decoded import DecodedCheckpoint
 from vllm_blockq.checkpoint.formats.fp4 import Fp4
-from vllm_blockq.checkpoint.formats.groups import Grouping, Values, stacked_header
+from vllm_blockq.checkpoint.formats.groups import LACKING_WIDTH, Grouping, Values
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.formats.settings import carrying_over
+from vllm_blockq.checkpoint.manifest import MatrixHeader
 from vllm_blockq.checkpoint.shards import Header
 from vllm_blockq.modules import is_embedding, is_head
 
@@ -82,25 +83,23 @@ class _ForeignCheckpoint(DecodedCheckpoint):
                 f"config.json says that {folder.name} is quantized with {method}, and it "
                 f"holds no {source.SUFFIXES[0]} tensor, and none in FP8."
             )
-        self._readers, self._groupings = {}, {}
+        self._groupings: dict[str, Grouping] = {}  # of those in integers
+        self._readers, headers = {}, {}
         for name, parts in self._parts.items():
             with carrying_over(name), torch.device("cpu"):
-                self._readers[name] = source.reader(parts)
-                self._groupings[name] = self._readers[name].grouping(parts)
-        members = _joined_halves(folder.config.get("model_type"), self._parts)
+                reader = self._readers[name] = source.reader(parts)
+                if isinstance(reader, Fp4):
+                    headers[name] = reader.header(parts)
+                else:
+                    self._groupings[name] = reader.grouping(parts)
+                    headers[name] = self._groupings[name].header
+        members = {name: [name] for name in headers}
+        _join_halves(members, folder.config.get("model_type"), self._groupings)
         self._members = {self.float_name(name): stored for name, stored in members.items()}
-        modules = {
-            name: stacked_header([self._groupings[member] for member in members])
-            for name, members in self._members.items()
-        }
+        modules = {n: _stacked([headers[each] for each in own]) for n, own in self._members.items()}
         self.complete(modules, {n: parts.tensors.values() for n, parts in self._parts.items()})
-        self.in_fp4 = [
-            name for name, own in self._members.items() if isinstance(self._readers[own[0]], Fp4)
-        ]
-        for name, own in self._members.items():
-            widest = max((self._groupings[each] for each in own), key=lambda each: each.bits)
-            if widest.bits < modules[name].format.bits:
-                self.widened[name] = widest
+        sevens = {name for name, each in self._groupings.items() if each.bits == LACKING_WIDTH}
+        self.of_7_bits = {name for name, own in self._members.items() if sevens.intersection(own)}
 
     def matrix(self, name: str) -> QuantizedMatrix:
         with carrying_over(name), torch.device("cpu"):
@@ -124,9 +123,12 @@ class _ForeignCheckpoint(DecodedCheckpoint):
         return suffix == "bias" and name in self.modules and not self.tensor(tensor).any()
 
     def _stored_matrix(self, name: str) -> QuantizedMatrix:
+        reader, parts = self._readers[name], self._parts[name]
+        if isinstance(reader, Fp4):
+            return reader.matrix(parts)
         grouping = self._groupings[name]
         order = self._stored_order(name) if grouping.format.reordered else None
-        return grouping.matrix(self._readers[name].values(self._parts[name], grouping), order)
+        return grouping.matrix(reader.values(parts, grouping), order)
 
     def _stored_order(self, name: str) -> Tensor:
         """Sort the columns by group, stably, so that equal groups give equal orders."""
@@ -138,11 +140,17 @@ def module_names(folder: Folder) -> list[str]:
     return list(dict.fromkeys(tensor.rpartition(".")[0] for tensor in folder.headers))
 
 
-def _joined_halves(model_type: object, stored: Collection[str]) -> dict[str, list[str]]:
-    """Map each module to the stored ones that hold its rows. GPTQModel splits `gate_up_proj`."""
-    modules = {name: [name] for name in stored}
+def _join_halves(
+    members: dict[str, list[str]], model_type: object, stored: Collection[str]
+) -> None:
+    """List the `stored` modules that hold each one's rows, as GPTQModel splits `gate_up_proj`."""
     for name in stored if model_type in _FUSED_MLP else ():
         mlp, _, leaf = name.rpartition(".")
         if leaf == "gate_proj" and f"{mlp}.up_proj" in stored:
-            modules[f"{mlp}.gate_up_proj"] = modules.pop(name) + modules.pop(f"{mlp}.up_proj")
-    return modules
+            members[f"{mlp}.gate_up_proj"] = members.pop(name) + members.pop(f"{mlp}.up_proj")
+
+
+def _stacked(parts: Sequence[MatrixHeader]) -> MatrixHeader:
+    """Describe what `stack` makes of their matrices."""
+    format = stacked_format([part.format for part in parts])
+    return MatrixHeader(sum(part.rows for part in parts), parts[0].columns, format)

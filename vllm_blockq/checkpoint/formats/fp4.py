@@ -1,10 +1,8 @@
-"""MXFP4 and NVFP4. Twice an E2M1 value is a whole number, so each weight becomes an 8-bit code.
+"""MXFP4 and NVFP4, whose codes and scales carry over as they are.
 
-    codes         [N, K / 2]      E2M1, the even column in the low half of a byte
-    scales        [N, K / block]  powers of two (E8M0) for blocks of 32, or E4M3 for blocks of 16
-    global scale  one number      in NVFP4 alone
-
-A block's scale takes in the global one, and the factor of a half.
+codes         [N, K / 2]      E2M1, the even column in the low half of a byte
+scales        [N, K / block]  powers of two (E8M0) for blocks of 32, or E4M3 for blocks of 16
+global scale  one number      in NVFP4 alone
 """
 
 from dataclasses import dataclass
@@ -12,12 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from blockq_kernels.format import middle_code
-from vllm_blockq.checkpoint.formats.groups import Grouping, Values
+from blockq_kernels.e2m1 import SCALE_TYPES
+from blockq_kernels.format import Format, QuantizedMatrix
 from vllm_blockq.checkpoint.formats.parts import Parts
+from vllm_blockq.checkpoint.manifest import MatrixHeader
 
-_BITS = 8
-_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)  # by the three bits below the sign
+_MXFP4, _NVFP4 = Format(4, 32, True, kind="mxfp4"), Format(4, 16, True, kind="nvfp4")
 
 
 @dataclass(frozen=True)
@@ -29,41 +27,49 @@ class Fp4:
     global_scale: str | None = None
     divides: bool = False  # by the global scale
 
-    @property
-    def block_size(self) -> int:
-        return 16 if self.global_scale else 32
-
-    def __str__(self) -> str:
-        return "NVFP4" if self.global_scale else "MXFP4"
-
-    def grouping(self, parts: Parts) -> Grouping:
+    def header(self, parts: Parts) -> MatrixHeader:
+        """Check the module's tensors, without reading them."""
+        format = _NVFP4 if self.global_scale else _MXFP4
         if unknown := parts.tensors.keys() - {self.codes, self.scales, self.global_scale}:
-            raise ValueError(f"it is in {self}, and has a {min(unknown)}")
-        rows, blocks = parts.sides(self.scales)
-        types = [torch.float8_e4m3fn] if self.global_scale else [torch.uint8, torch.float8_e8m0fnu]
-        parts.require(self.scales, (rows, blocks), types)
-        by_block, flat = (rows, blocks, self.block_size // 2), (rows, blocks * self.block_size // 2)
+            raise ValueError(f"it is in {format.kind.upper()}, and has a {min(unknown)}")
+        (rows, blocks), block_bytes = parts.sides(self.scales), format.block_size // 2
+        types = [SCALE_TYPES[format.kind]]
+        parts.require(
+            self.scales, (rows, blocks), types if self.global_scale else [torch.uint8, *types]
+        )
+        by_block, flat = (rows, blocks, block_bytes), (rows, blocks * block_bytes)
         is_flat = len(parts.header(self.codes).shape) == 2
         parts.require(self.codes, flat if is_flat else by_block, [torch.uint8])
         if self.global_scale:
             is_scalar = not parts.header(self.global_scale).shape
             parts.require(self.global_scale, () if is_scalar else (1,), [torch.float32])
-        return Grouping.of(rows, blocks * self.block_size, _BITS, self.block_size, symmetric=True)
+        return MatrixHeader(rows, blocks * format.block_size, format)
 
-    def values(self, parts: Parts, grouping: Grouping) -> Values:
-        scales = parts.read(self.scales)
+    def matrix(self, parts: Parts) -> QuantizedMatrix:
+        factor = None
         if self.global_scale:
-            if not 0 < (factor := parts.read(self.global_scale)) < torch.inf:
-                raise ValueError(f"its {self.global_scale} is {float(factor)}")
-            scales = scales.float() / factor if self.divides else scales.float() * factor
-        else:
-            scales = scales.view(torch.float8_e8m0fnu).bfloat16()
-        return Values(_widened(parts.read(self.codes)), scales / 2, None)
+            stored = parts.read(self.global_scale)
+            factor = stored.reciprocal() if self.divides else stored
+            if not 0 < factor < torch.inf:
+                raise ValueError(f"its {self.global_scale} is {float(stored)}")
+        return fp4_matrix(
+            self.header(parts), parts.read(self.codes), parts.read(self.scales), factor
+        )
 
 
-def _widened(packed: Tensor) -> Tensor:
-    """Look up both halves of each byte at once."""
-    steps = torch.tensor([sign * step for sign in (1, -1) for step in _DOUBLED])
-    codes = (steps + middle_code(_BITS)).to(torch.uint8)
-    pairs = torch.cartesian_prod(codes, codes).flip(1).view(torch.int16).flatten()
-    return pairs.index_select(0, packed.flatten().int()).view(torch.uint8).view(len(packed), -1)
+def fp4_matrix(
+    module: MatrixHeader, codes: Tensor, scales: Tensor, global_scale: Tensor | None
+) -> QuantizedMatrix:
+    """The scales are bytes, and become bfloat16, which holds either kind. A host casts them on."""
+    format = module.format
+    scales = scales.view(SCALE_TYPES[format.kind]).bfloat16()
+    if not scales.min() >= 0:
+        raise ValueError("its scales hold NaN or negative values")
+    return QuantizedMatrix(
+        codes.view(*scales.shape, -1),
+        scales,
+        columns=module.columns,
+        block_size=format.block_size,
+        kind=format.kind,
+        global_scales=None if global_scale is None else global_scale.repeat(module.rows),
+    )

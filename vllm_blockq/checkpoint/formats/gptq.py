@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from blockq_kernels.format import FLOAT_TYPES, middle_code
-from blockq_kernels.ort.checks import WIDTHS
 from vllm_blockq.checkpoint.formats.dynamic import DynamicFormat, Scheme
 from vllm_blockq.checkpoint.formats.gptq_layout import LESS_ONE, PLANAR, TRUE_ZEROS, GptqLayout
 from vllm_blockq.checkpoint.formats.groups import Grouping, Values, is_reordered, require_width
@@ -30,7 +29,7 @@ from vllm_blockq.checkpoint.formats.settings import (
     require_layout,
     whole_number,
 )
-from vllm_blockq.checkpoint.formats.words import Packing, held_bytes
+from vllm_blockq.checkpoint.formats.words import Packing, as_stream, divides_a_word
 from vllm_blockq.modules import is_embedding
 
 _WORDS = (torch.int32, torch.int64, torch.int16, torch.int8)
@@ -69,7 +68,7 @@ class Gptq(DynamicFormat):
         word = parts.header("qweight").dtype
         word_bits, packing = 8 * word.itemsize, self._layout.packing(bits)
         columns, size, reordered = _groups(parts, scheme, words * word_bits // bits, groups)
-        parts.require("qweight", (words, rows), _WORDS if bits in WIDTHS else [torch.int32])
+        parts.require("qweight", (words, rows), _WORDS if divides_a_word(bits) else [torch.int32])
         parts.require("scales", (groups, rows), FLOAT_TYPES)
         if packing.words_for(columns, bits, word_bits) != words:
             raise ValueError(
@@ -88,9 +87,9 @@ class Gptq(DynamicFormat):
     def values(self, parts: Parts, grouping: Grouping) -> Values:
         bits = grouping.bits
         return Values(
-            held_bytes(parts.read("qweight").T, bits, self._layout.packing(bits)),
+            as_stream(parts.read("qweight").T, bits, self._layout.packing(bits)),
             parts.read("scales").T,
-            None if grouping.symmetric else self._zeros(parts, grouping.rows, bits),
+            None if grouping.format.symmetric else self._zeros(parts, grouping.rows, bits),
         )
 
     def grouping(self, parts: Parts) -> Grouping:

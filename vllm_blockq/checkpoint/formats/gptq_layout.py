@@ -10,9 +10,8 @@ import re
 import torch
 from torch import Tensor
 
-from blockq_kernels.ort.checks import WIDTHS
 from vllm_blockq.checkpoint.formats.settings import LAYOUT_KEYS, Settings, section
-from vllm_blockq.checkpoint.formats.words import Packing, split_words
+from vllm_blockq.checkpoint.formats.words import Packing, divides_a_word, split_words
 
 LESS_ONE, TRUE_ZEROS, PLANAR = "gptq", "gptq_v2", "gptq_p"
 AUTOROUND_RELEASE = "autoround_version"
@@ -34,7 +33,7 @@ class GptqLayout:
         self.is_by_autoround = AUTOROUND_RELEASE in settings and not self._gptqmodel
 
     def packing(self, bits: int) -> Packing:
-        is_planar = bits not in WIDTHS and PLANAR in self._names and self._name() == PLANAR
+        is_planar = not divides_a_word(bits) and PLANAR in self._names and self._name() == PLANAR
         return Packing.PLANES if is_planar else Packing.STREAM
 
     def zeros(self, words: Tensor, bits: int) -> Tensor:
@@ -63,7 +62,7 @@ class GptqLayout:
         """Give what GPTQModel took from each word of a row, or None if it went field by field."""
         is_usual = bits == self._usual_bits
         width = bits if is_usual or self._release() >= _OWN_WIDTH else self._usual_bits
-        if width in WIDTHS:
+        if divides_a_word(width):
             return torch.tensor(sum(1 << place for place in range(0, 8 * words.itemsize, width)))
         if self._release() < _FIELD_BY_FIELD:
             return torch.tensor(_ONES_OF_3_BITS).int()[torch.arange(words.shape[1]) % 3]

@@ -18,17 +18,16 @@ from blockq_kernels.format import (
     middle_code,
     row_chunks,
 )
-from blockq_kernels.slicing import stacked_format
-from vllm_blockq.checkpoint.formats.words import held_width
 from vllm_blockq.checkpoint.manifest import MatrixHeader
 
 _ANY_WIDTH = range(2, 9)
+LACKING_WIDTH = 7  # which the kernels do not run
 
 
 class Values(NamedTuple):
     """Scales and zero points may also be anything that broadcasts to their shape."""
 
-    codes: Tensor  # uint8 [rows, bytes] at the held width, in the model's order of columns
+    codes: Tensor  # uint8 [rows, bytes], end to end, in the model's order of columns
     scales: Tensor  # float [rows, groups]
     zeros: Tensor | None  # uint8 [rows, groups], one to a byte; ignored if symmetric
 
@@ -37,15 +36,13 @@ class Values(NamedTuple):
 class Grouping:
     """A matrix in which `group_size` weights of a row share a scale and a zero point.
 
-    A width that the kernels lack is held in the next. That has room for any code less any zero
-    point, so it needs no zero points of its own.
+    Codes of 7 bits are held in 8. They and their zero points move up to its middle.
     """
 
     rows: int
     columns: int
     group_size: int
     bits: int  # as stored
-    symmetric: bool  # as stored
     format: Format  # as held
 
     @classmethod
@@ -70,9 +67,12 @@ class Grouping:
         # The largest that divides a group, so that no block spans two and rows need no padding.
         span = min(group_size, columns)
         block_size = max((size for size in BLOCK_SIZES if span % size == 0), default=least)
-        held = held_width(bits)
-        format = Format(held, block_size, symmetric or held > bits, 0, reordered)
-        return cls(rows, columns, group_size, bits, symmetric, format)
+        format = Format(8 if bits == LACKING_WIDTH else bits, block_size, symmetric, 0, reordered)
+        return cls(rows, columns, group_size, bits, format)
+
+    @property
+    def header(self) -> MatrixHeader:
+        return MatrixHeader(self.rows, self.columns, self.format)
 
     @property
     def groups(self) -> int:
@@ -82,9 +82,12 @@ class Grouping:
         if not values.scales.isfinite().all():
             raise ValueError("its scales hold NaN or infinite values")
         codes, bits, block_size = values.codes, self.format.bits, self.format.block_size
-        if order is not None or bits > self.bits:
-            codes = torch.cat(list(self._recoded(values, order)))
-        zero_points = None if self.format.symmetric else join_bytes(self._zeros(values), bits)
+        zero_points, lift = None, middle_code(bits) - middle_code(self.bits)
+        if order is not None or lift:
+            codes = torch.cat(list(self._recoded(codes, order, lift)))
+        if not self.format.symmetric:
+            assert values.zeros is not None
+            zero_points = join_bytes(self._for_each_block(values.zeros) + lift, bits)
         scales = self._for_each_block(values.scales)
         row_bytes = scales.shape[1] * block_size * bits // 8
         return QuantizedMatrix(
@@ -97,34 +100,15 @@ class Grouping:
             column_order=order,
         )
 
-    def _recoded(self, values: Values, order: Tensor | None) -> Iterator[Tensor]:
-        """Sort the columns, and centre the codes of a widened matrix, in runs of rows."""
-        bits, block_size = self.format.bits, self.format.block_size
-        shifts = middle_code(bits) - self._zeros(values) if bits > self.bits else None
-        for rows in row_chunks(self.rows, self.columns, values.codes.device):
-            run = split_bytes(values.codes[rows], bits)[:, : self.columns]
-            if order is not None:
-                run = run.index_select(1, order)
-            if shifts is not None:
-                run = run + shifts[rows].repeat_interleave(block_size, 1)[:, : self.columns]
-            yield join_bytes(run, bits)
-
-    def _zeros(self, values: Values) -> Tensor:
-        """Give each block's stored zero point."""
-        if self.symmetric:
-            return self._for_each_block(values.codes.new_full((1,), middle_code(self.bits)))
-        assert values.zeros is not None
-        return self._for_each_block(values.zeros)
+    def _recoded(self, codes: Tensor, order: Tensor | None, lift: int) -> Iterator[Tensor]:
+        columns = slice(self.columns) if order is None else order
+        for rows in row_chunks(self.rows, self.columns, codes.device):
+            run = split_bytes(codes[rows], self.bits)[:, columns]
+            yield join_bytes(run + lift, self.format.bits)
 
     def _for_each_block(self, of_groups: Tensor) -> Tensor:
         starts = torch.arange(0, self.columns, self.format.block_size, device=of_groups.device)
         return of_groups.expand(self.rows, self.groups).index_select(1, starts // self.group_size)
-
-
-def stacked_header(groupings: Sequence[Grouping]) -> MatrixHeader:
-    """Describe what `stack` makes of their matrices."""
-    format = stacked_format([grouping.format for grouping in groupings])
-    return MatrixHeader(sum(grouping.rows for grouping in groupings), groupings[0].columns, format)
 
 
 def require_width(bits: object, widths: Sequence[int] = _ANY_WIDTH) -> None:

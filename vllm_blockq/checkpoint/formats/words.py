@@ -6,12 +6,10 @@ The tools agree on 2, 4 and 8 bits. For a width that does not divide a word, eac
 from enum import Enum, auto
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from blockq_kernels.bitstream import join_bytes, split_bytes
 from blockq_kernels.format import ceil_div, row_chunks
-from blockq_kernels.ort.checks import WIDTHS
 
 _WORD_BITS = 32
 
@@ -24,36 +22,30 @@ class Packing(Enum):
     def words_for(self, count: int, bits: int, word_bits: int = _WORD_BITS) -> int:
         if self is Packing.PADDED:
             return ceil_div(count, word_bits // bits)
-        if self is Packing.PLANES and bits not in WIDTHS:
+        if self is Packing.PLANES:
             return ceil_div(count, word_bits) * bits
         return ceil_div(count * bits, word_bits)
 
 
-def held_width(bits: int) -> int:
-    """Give the narrowest width that the kernels run and that has room for these codes."""
-    return min(width for width in WIDTHS if width >= bits)
+def divides_a_word(bits: int) -> bool:
+    return _WORD_BITS % bits == 0
 
 
 def split_words(words: Tensor, bits: int, packing: Packing = Packing.STREAM) -> Tensor:
     """Give each row's codes one to a byte. Spare ones may follow."""
-    if bits in WIDTHS:
-        return split_bytes(_bytes_of(words), bits)
     if packing is Packing.PADDED:
         return _fields(words, bits, _WORD_BITS // bits).flatten(1)
     if packing is Packing.PLANES:
         return _from_planes(words.unflatten(1, (-1, bits))).flatten(1)
-    stream = _bytes_of(words)
-    eights = F.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))  # codes in each
-    return _fields(F.pad(eights, (0, 8 - bits)).view(torch.int64)[..., 0], bits, 8).flatten(1)
+    return split_bytes(_bytes_of(words), bits)
 
 
-def held_bytes(words: Tensor, bits: int, packing: Packing = Packing.STREAM) -> Tensor:
-    """Give each row's codes in bytes, at their `held_width`."""
-    if bits in WIDTHS:
+def as_stream(words: Tensor, bits: int, packing: Packing) -> Tensor:
+    """Give each row's codes end to end, in bytes."""
+    if packing is Packing.STREAM:
         return _bytes_of(words)
     runs = row_chunks(len(words), words.shape[1] * _WORD_BITS // bits, words.device)
-    codes = (split_words(words[rows], bits, packing) for rows in runs)
-    return torch.cat([join_bytes(run, held_width(bits)) for run in codes])
+    return torch.cat([join_bytes(split_words(words[rows], bits, packing), bits) for rows in runs])
 
 
 def _bytes_of(words: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ def _text(origin: Origin, modules: Collection[MatrixHeader], source_card: str | 
     return f"""\
 # {origin.source or "A model"}, quantized with blockq
 
-{_linked(origin)}, stored in block-quantized integers by {maker}.{own}
+{_linked(origin)}, stored in block-quantized weights by {maker}.{own}
 
 ## Serving
 
@@ -172,7 +172,8 @@ def _formats(modules: Collection[MatrixHeader]) -> str:
     for module in modules:
         format = module.format
         zeros, rank = "no" if format.symmetric else "yes", format.rank or "none"
-        cells = f"| {format.bits} | {format.block_size} | {zeros} | {rank} |"
+        bits = f"{format.bits} ({format.kind.upper()})" if format.is_fp4 else format.bits
+        cells = f"| {bits} | {format.block_size} | {zeros} | {rank} |"
         weights[cells] += module.rows * module.columns
     rows = (f"{cells} {count:,} |" for cells, count in weights.most_common())
     head = "| Bits | Block size | Zero points | Rank of the correction | Weights |"
