@@ -51,6 +51,23 @@ def test_calibration_never_holds_the_decoded_model(source, calibrate, monkeypatc
     assert 7 <= max(counts) <= 3 * 7 < len(open_checkpoint(coded).folder.decoders)
 
 
+def test_eval_never_holds_the_decoded_model(source, monkeypatch):
+    coded, decode = in_fp8(source(num_hidden_layers=2)), fp8._Fp8Weight.decode
+    stored, alive, counts = store(coded), weakref.WeakSet(), []
+
+    def decode_and_count(weight, codes):
+        floats = decode(weight, codes)
+        alive.add(floats.untyped_storage())
+        counts.append(len(alive))
+        return floats
+
+    monkeypatch.setattr(fp8._Fp8Weight, "decode", decode_and_count)
+    monkeypatch.setattr(fp8, "_model_dtype", lambda _: torch.float32)  # so that no cast copies it
+    report = evaluate(stored, coded, windows=1, device="cpu", breakdown=True)
+    assert report["kl_divergence_by_layer"]
+    assert max(counts) <= 2  # the check of the origin holds one while it reads the next
+
+
 def test_eval_measures_against_the_decoded_model(source):
     coded = in_fp8(source("qwen3_moe"))
     twin = twin_of(coded)

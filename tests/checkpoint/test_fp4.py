@@ -1,5 +1,6 @@
 """MXFP4 and NVFP4 as sources. Each tool's own decoding is the judge."""
 
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -17,10 +18,12 @@ from support import foreign
 from support.decoding import decode
 from support.evaluating import byte_tokenizer
 from support.fp4 import NAMES, ROOT, decoded_by_transformers, save_gpt_oss, with_random_codes
+from support.matrices import DEVICES
 from support.tiny_models import read_tensors, save_tiny, store, write_tensors
 from vllm_blockq import audit, evaluate, quantize_model
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.report import describe
+from vllm_blockq.checkpoint.shards import ShardReader
 from vllm_blockq.checkpoint.writer import Writer
 from vllm_blockq.cli.inspect import inspect
 from vllm_blockq.convert.driver import quantize_checkpoint
@@ -185,6 +188,21 @@ def test_eval_measures_against_fp4(tmp_path, save, options):
     exact = quantize_checkpoint(source, tmp_path / "exact", Recipe.parse(options))
     assert evaluate(exact, source, windows=1, device="cpu")["kl_divergence"] < 1e-8
     assert evaluate(store(source), source, windows=1, device="cpu")["kl_divergence"] > 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_eval_reads_each_sides_codes_once(tmp_path, monkeypatch, device):
+    source = save_gpt_oss(tmp_path / "in")
+    byte_tokenizer().save_pretrained(source)
+    stored, reads, read = store(source), Counter(), ShardReader.read
+
+    def count_and_read(reader, extents, hashes):
+        reads.update(each for each in extents if each.header.dtype == torch.uint8)
+        return read(reader, extents, hashes)
+
+    monkeypatch.setattr(ShardReader, "read", count_and_read)
+    assert evaluate(stored, source, windows=2, device=device)["kl_divergence"] > 0
+    assert {count for extent, count in reads.items() if len(extent.header.shape) > 1} == {1}
 
 
 @pytest.mark.parametrize(

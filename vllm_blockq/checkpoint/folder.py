@@ -69,6 +69,10 @@ class Folder:
             return self.read_all([tensor])[0]
         return self._reader.read([self._extent(tensor).part(part)], hashes=False)[0][0]
 
+    def decode(self, tensor: str, device: torch.device) -> Tensor:
+        """Read one of `decoders`, and decode it on a device."""
+        return self.decoders[tensor].decode(self.read(tensor, part=()).to(device))
+
     def read_runs(self, tensor: str, starts: Sequence[int], length: int) -> Tensor:
         """Sample the flattened tensor, unchecked: `length` values from each of `starts`."""
         return read_runs(self._extent(tensor), starts, length)

@@ -1,13 +1,17 @@
 """A tensor that is read anew for each use, so that a model of them is never whole in memory."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Read = Callable[[torch.device], Tensor]
 
 aten = torch.ops.aten
+_HOST = torch.device("cpu")
 # What transformers does to a stored tensor to make a parameter of it.
 _REARRANGEMENTS = {
     *(aten.alias, aten.detach, aten.clone, aten._to_copy, aten.cat, aten.stack),
@@ -21,12 +25,12 @@ class DeferredTensor(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: Tensor, read: Callable[[], Tensor]) -> Self:
+    def __new__(cls, like: Tensor, read: Read) -> Self:
         return cls._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
+            cls, like.shape, like.stride(), dtype=like.dtype, device=_HOST
         )
 
-    def __init__(self, like: Tensor, read: Callable[[], Tensor]) -> None:
+    def __init__(self, like: Tensor, read: Read) -> None:
         """`like` is on the meta device."""
         self.like, self.read = like, read
 
@@ -34,35 +38,45 @@ class DeferredTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        options = kwargs or {}
-
-        def run() -> Any:
-            return func(*tree_map_only(cls, values_of, args), **options)
-
+        options = dict(kwargs or {})
         if func._schema.is_mutable and isinstance(args[0], cls):
-            raise ValueError(f"The model changes an FP8 weight in place, with {func}.")
-        stays_on_host = torch.device(options.get("device") or "cpu").type == "cpu"
+            raise ValueError(f"The model changes an FP8 or FP4 weight in place, with {func}.")
+        stays_on_host = torch.device(options.get("device") or _HOST) == _HOST
         if func.overloadpacket not in _REARRANGEMENTS or not stays_on_host:
-            return run()
+            return func(*tree_map_only(cls, values_of, args), **options)
+        options.pop("device", None)
+
+        def run(device: torch.device) -> Any:
+            return func(*tree_map_only(Tensor, partial(values_of, device=device), args), **options)
+
         shapes = tree_map_only(
             Tensor, lambda x: x.like if isinstance(x, cls) else x.to("meta"), args
         )
-        like = func(*shapes, **{key: each for key, each in options.items() if key != "device"})
+        like = func(*shapes, **options)
         if isinstance(like, Tensor):
             return cls(like, run)
-        return [cls(part, lambda n=n: run()[n]) for n, part in enumerate(like)]  # type: ignore[misc]
+        return [cls(part, lambda to, n=n: run(to)[n]) for n, part in enumerate(like)]  # type: ignore[misc]
 
 
-def values_of(tensor: Tensor) -> Tensor:
-    return tensor.read() if isinstance(tensor, DeferredTensor) else tensor
+def values_of(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """Without a device, a deferred tensor is read to the host, and any other stays where it is."""
+    return tensor.read(device or _HOST) if isinstance(tensor, DeferredTensor) else tensor.to(device)
 
 
-def read_whole(model: nn.Module) -> None:
-    """Give each deferred parameter its values for good. Those that are tied stay so."""
-    read: dict[Tensor, nn.Parameter] = {}
-    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        if isinstance(parameter, DeferredTensor):
-            if parameter not in read:
-                read[parameter] = nn.Parameter(parameter.read(), requires_grad=False)
-            owner, _, leaf = name.rpartition(".")
-            model.get_submodule(owner).register_parameter(leaf, read[parameter])
+def read_for_each_call(model: nn.Module) -> None:
+    """Let a module have its deferred parameters' values only while it runs, where its input is."""
+    for module in model.modules():
+        names = [n for n, each in module._parameters.items() if isinstance(each, DeferredTensor)]
+        if deferred := {name: module._parameters.pop(name) for name in names}:
+            vars(module).update(deferred)  # where `to` passes them by
+            module.register_forward_pre_hook(partial(_read, deferred), with_kwargs=True)
+            module.register_forward_hook(partial(_forget, deferred), always_call=True)
+
+
+def _read(deferred: dict[str, Any], module: nn.Module, *inputs: Any) -> None:
+    device = next(filter(torch.is_tensor, tree_leaves(inputs))).device
+    vars(module).update({name: each.read(device) for name, each in deferred.items()})
+
+
+def _forget(deferred: dict[str, Any], module: nn.Module, *_: Any) -> None:
+    vars(module).update(deferred)

@@ -40,7 +40,7 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool) -> Any:
 
 
 def load_model(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    """Load a model to the host. Each of its FP8 weights is a `DeferredTensor`."""
+    """Load a model to the host. Each of its FP8 or FP4 weights is a `DeferredTensor`."""
     folder = checkpoint.folder
     # Tensors of another shape are refused here, by name.
     options = {"dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
@@ -66,14 +66,19 @@ def _deferred_if_decoded(folder: Folder, tensor: str) -> torch.Tensor:
         return folder.read(tensor)
     shape, dtype = folder.headers[tensor]
     like = torch.empty(shape, dtype=dtype, device="meta")
-    return DeferredTensor(like, partial(folder.read, tensor))
+    return DeferredTensor(like, partial(folder.decode, tensor))
 
 
 def _fp4_weights(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """Decode them. transformers takes gpt-oss's experts only as stacks, and transposed."""
+    """transformers takes gpt-oss's experts only as stacks, and transposed."""
 
-    def decoded(name: str) -> torch.Tensor:
-        return dequantize(checkpoint.matrix(name).to(dtype=torch.float32)).to(dtype)
+    def decoded(name: str, device: torch.device) -> torch.Tensor:
+        return dequantize(checkpoint.matrix(name).to(device, torch.float32)).to(dtype)
+
+    def deferred(name: str) -> torch.Tensor:
+        module = checkpoint.modules[name]
+        like = torch.empty(module.rows, module.columns, dtype=dtype, device="meta")
+        return DeferredTensor(like, partial(decoded, name))
 
     weights, stacks = {}, defaultdict(list)
     for name in checkpoint.modules:
@@ -82,9 +87,9 @@ def _fp4_weights(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, torch.
                 (int(expert["number"]), name)
             )
         else:
-            weights[f"{name}.weight"] = decoded(name)
+            weights[f"{name}.weight"] = deferred(name)
     for stack, experts in stacks.items():
-        weights[stack] = torch.stack([decoded(name).T for _, name in sorted(experts)])
+        weights[stack] = torch.stack([deferred(name).T for _, name in sorted(experts)])
     return weights
 
 

@@ -1,5 +1,6 @@
 """A checkpoint and its float original, loaded side by side in transformers."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.convert.architecture import build_model, is_causal
-from vllm_blockq.evaluation.deferred import read_whole
+from vllm_blockq.evaluation.deferred import read_for_each_call
 from vllm_blockq.evaluation.loading import load_model, load_tokenizer
 
 
@@ -18,6 +19,8 @@ def open_original(folder: Folder) -> Checkpoint:
         raise ValueError(
             f"--against takes the float, FP8 or FP4 original, and {folder.name} is quantized."
         )
+    # FP4 codes are read once, to be compared and then decoded for each window.
+    vars(original)["matrix"] = cache(original.matrix)
     return original
 
 
@@ -61,7 +64,7 @@ class Pair:
             load_model(kind, checkpoint, dtype)
             for kind, checkpoint in zip(self._classes, self._checkpoints, strict=True)
         )
-        read_whole(original)
+        read_for_each_call(original)
         return quantized, original
 
 

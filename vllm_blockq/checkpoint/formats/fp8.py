@@ -62,7 +62,7 @@ class _Fp8Weight(Decoder):
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
         matrices = codes.view(-1, rows, columns)
-        grids = scales.float().view(-1, *self.tile.grid(rows, columns))
+        grids = scales.float().to(codes.device).view(-1, *self.tile.grid(rows, columns))
         floats = torch.empty_like(matrices, dtype=self.dtype)
         for matrix, grid, out in zip(
             matrices, grids.expand(len(matrices), -1, -1), floats, strict=True
