@@ -19,6 +19,7 @@ from support.exporting import (
     logprobs_in_transformers,
     store_as,
 )
+from support.fp4 import with_random_codes
 from support.inspection import DEVICE
 from support.tiny_models import REAL_MODEL, VOCABULARY, save_tiny, store
 from vllm_blockq.convert.driver import quantize_checkpoint
@@ -94,6 +95,17 @@ def test_a_real_model(script, tmp_path):
     vocabulary = json.loads((stored / "config.json").read_text())["vocab_size"]
     (kl,) = divergences(script, [stored], tokenizer.encode(TEXT), vocabulary, tmp_path)
     assert kl < 0.001
+
+
+def test_odd_widths_and_fp4(script, tmp_path):
+    """On a GPU NVFP4 stays as it is, and MXFP4 takes 8 bits. On a CPU both are floats."""
+    odd = {"o_proj": Format(3, 32, False), "down_proj": Format(5, 64, True)}
+    dense = save_tiny(tmp_path / "odd", intermediate_size=256)
+    checkpoints = [store_as(dense, by_ending(odd, Format(6, 32, False)), "model.embed_tokens")]
+    for kind in ("mxfp4", "nvfp4"):
+        source = save_tiny(tmp_path / kind, "qwen3_moe", num_experts=2, moe_intermediate_size=128)
+        checkpoints.append(store(with_random_codes(source, kind, shares=True)))
+    assert max(divergences(script, checkpoints, TOKENS, VOCABULARY, tmp_path)) < 0.001
 
 
 def test_mixed_formats_and_experts(script, tmp_path):

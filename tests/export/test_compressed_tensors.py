@@ -13,9 +13,10 @@ from transformers import AutoModelForSequenceClassification
 from blockq_kernels import dequantize
 from blockq_kernels.format import BLOCK_SIZES, WIDTHS, Format
 from blockq_kernels.quantizers.matrix import quantize_to
+from support import foreign, fp4
 from support.exporting import by_ending, export, store_as
 from support.folders import VERSION_1
-from support.tiny_models import save_as, save_tiny, store
+from support.tiny_models import read_tensors, save_as, save_tiny, store
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.export.compressed import target
@@ -83,7 +84,80 @@ def test_each_module_gets_the_nearest_format_that_vllm_serves(tmp_path):
         assert any(name in line for line in result.growth) == (new != old), name
     [line] = [line for line in result.growth if "--symmetric" in line]
     assert "from 17,920 bytes to 32,768 bytes" in line
-    assert "needs a GPU for these experts or 8-bit codes" in result.limits[0]
+    assert "needs a GPU for these experts, FP4 or 8-bit codes" in result.limits[0]
+
+
+def test_odd_widths_become_symmetric_codes_of_4_or_8_bits(tmp_path):
+    before = {"o_proj": Format(3, 32, False), "up_proj": Format(5, 64, True)}
+    source = save_tiny(tmp_path / "float", num_hidden_layers=1, intermediate_size=192)
+    formats, result = formats_after_export(
+        store_as(source, by_ending(before, Format(6, 32, False)))
+    )
+    for name in filter(fp4.is_projection, formats):
+        assert formats[name] == Format(4 if name.endswith("o_proj") else 8, 32, True)
+    assert sum("Widened to" in line for line in result.growth) == 2
+
+
+def test_mxfp4_becomes_8_bit_integers(tmp_path):
+    source = fp4.with_random_codes(save_tiny(tmp_path / "in", "qwen3_moe"), "mxfp4", fp4.is_matrix)
+    formats, result = formats_after_export(store(source))
+    assert formats.pop("model.embed_tokens") is None
+    assert set(formats.values()) == {Format(8, 32, True)}
+    assert "Widened to 8 bits" in result.growth[0]
+
+
+@pytest.mark.parametrize("name", ["compressed_nvfp4", "mixture"])
+def test_nvfp4_goes_back_as_it_came(tmp_path, name):
+    source = tmp_path / "in"
+    if name in fp4.NAMES:
+        shutil.copytree(fp4.ROOT / name, source)
+    else:
+        fp4.with_random_codes(save_tiny(source, "qwen3_moe"), "nvfp4", shares=True)
+    result = export(store(source, foreign.FLOAT_TABLE), "compressed-tensors")
+    before, after = open_checkpoint(source), open_checkpoint(result.folder)
+    assert (result.growth, after.modules) == ([], before.modules)
+    assert "needs a GPU for these experts, FP4" in result.limits[0]
+    for module in before.modules:
+        assert torch.equal(in_float32(after, module), in_float32(before, module))
+
+
+def in_float32(checkpoint, module):
+    return dequantize(checkpoint.matrix(module).to(dtype=torch.float32))
+
+
+def without_reciprocal(folder):
+    scales = torch.linspace(2e-4, 3e-4, 100)
+    scale = scales[1 / (1 / scales) != scales][0]
+
+    def change(tensors):
+        tensors.update({name: scale for name in tensors if name.endswith("weight_scale_2")})
+
+    return foreign.edited(fp4.ROOT / "modelopt_nvfp4", folder, change)
+
+
+def with_scales_of_their_own(folder):
+    return fp4.with_random_codes(save_tiny(folder, intermediate_size=192), "nvfp4")
+
+
+def with_one_part_in_float(folder):
+    return fp4.with_random_codes(save_tiny(folder), "nvfp4", lambda name: name.endswith("q_proj"))
+
+
+@pytest.mark.parametrize(
+    ("save", "cpu", "cause"),
+    [
+        (without_reciprocal, False, "no exact reciprocal"),
+        (with_scales_of_their_own, False, "one global scale for the parts of a fused layer"),
+        (with_one_part_in_float, False, "with a module that is in float"),
+        (without_reciprocal, True, "CPU build takes only integers"),
+    ],
+)
+def test_nvfp4_that_vllm_would_change_becomes_float32(tmp_path, save, cpu, cause):
+    stored, query = store(save(tmp_path / "in")), "model.layers.0.self_attn.q_proj"
+    result = export(stored, "compressed-tensors", cpu=cpu)
+    assert any(cause in line for line in result.growth)
+    weight = read_tensors(result.folder)[f"{query}.weight"]
+    assert torch.equal(weight, in_float32(open_checkpoint(stored), query))
 
 
 @pytest.mark.parametrize("cpu", [False, True])

@@ -13,6 +13,7 @@ from transformers import (
     AutoTokenizer,
 )
 
+from blockq_kernels import dequantize
 from blockq_kernels.format import Format
 from support.exporting import (
     TEXT,
@@ -25,6 +26,7 @@ from support.exporting import (
     store_as,
 )
 from support.folders import VERSION_1
+from support.fp4 import is_matrix, with_random_codes
 from support.tiny_models import REAL_MODEL, randomize, save_tiny, store, tiny_config
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.convert.driver import quantize_checkpoint
@@ -64,6 +66,36 @@ def test_every_format_of_a_linear_layer_with_biases(tmp_path):
 def test_a_tied_table_whose_rows_end_in_mid_block(tmp_path, table):
     source = save_tiny(tmp_path / "float", num_hidden_layers=1, hidden_size=80)
     assert_same_answer(store_as(source, by_ending({TABLE: table}), tied_table=TABLE))
+
+
+def test_odd_widths_are_widened(tmp_path):
+    odd = {
+        "q_proj": Format(3, 16, False),
+        "k_proj": Format(3, 64, True),
+        "o_proj": Format(5, 32, False, reordered=True),
+        "up_proj": Format(5, 128, True),
+        "down_proj": Format(6, 32, False),
+        TABLE: Format(6, 32, True, rank=8),
+    }
+    source = save_tiny(tmp_path / "float", num_hidden_layers=1)
+    growth = assert_same_answer(store_as(source, by_ending(odd), tied_table=TABLE)).growth
+    for end, format in odd.items():
+        (line,) = (line for line in growth if end in line)
+        assert f"Widened to {4 if format.bits == 3 else 8} bits" in line
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_fp4_is_widened_and_no_scale_is_rounded(tmp_path, kind, family):
+    source = save_tiny(tmp_path / "in", family, num_hidden_layers=1, intermediate_size=192)
+    stored = store(with_random_codes(source, kind, is_matrix))
+    result, matrix = assert_same_answer(stored), open_checkpoint(stored).matrix(TABLE)
+    assert "Widened to 8 bits" in next(line for line in result.growth if TABLE in line)
+    graph = ir.load(result.folder / "model.onnx").graph
+    held = {n: torch.tensor(v.const_value.numpy()) for n, v in graph.initializers.items()}
+    weight = (held[f"{TABLE}.codes"] - 128.0) * held[f"{TABLE}.scales"][..., None]
+    weight *= held.get(f"{TABLE}.global_scale", 1)
+    assert torch.equal(weight.flatten(1), dequantize(matrix.to(dtype=torch.float32)))
 
 
 def test_the_graph_holds_our_codes_and_one_table(tmp_path, monkeypatch):

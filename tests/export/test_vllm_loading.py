@@ -6,13 +6,22 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized import unpack_from_int32
 from transformers import AutoModelForSequenceClassification
 from vllm.model_executor.kernels.linear.mixed_precision import marlin
+from vllm.model_executor.kernels.linear.nvfp4 import marlin as fp4_marlin
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_nvfp4 as fp4_experts,
+)
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16 as experts,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    compressed_tensors_w4a4_nvfp4 as fp4_linear,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_wNa16 as linear,
@@ -20,6 +29,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.platforms.interface import DeviceCapability
 
+from blockq_kernels.format import Format
 from serve.conftest import (  # noqa: F401
     _no_gradients,
     _quick_collections,
@@ -29,10 +39,11 @@ from serve.conftest import (  # noqa: F401
     load,
     no_cpu_kernels,
 )
-from support.exporting import export
+from support.exporting import by_ending, export, store_as
 from support.families import FAMILIES, Family
 from support.folders import VERSION_1
-from support.tiny_models import read_tensors, save_as, store, write_tensors
+from support.fp4 import with_random_codes
+from support.tiny_models import read_tensors, save_as, save_tiny, store, write_tensors
 from support.vllm_twins import save_twin
 
 # ruff: noqa: F811
@@ -65,6 +76,8 @@ MORE = {
 SETTINGS = {
     "8 bits": {"bits": 8, "symmetric": True, "block_size": 256},
     "2 bits": {"bits": 2, "block_size": 64},
+    "3 bits": {"bits": 3},
+    "6 bits, and a layer of 5": {"bits": 6, "overrides": {"*.layers.0.*": {"bits": 5}}},
     "a layer of floats": {"overrides": {"*.layers.0.*": {"block_size": 16}}},
     "a layer of 8 bits": {"overrides": {"*.layers.1.*": {"bits": 8, "symmetric": True}}},
     "skipped": {"skip": ["*.layers.0.*"]},
@@ -97,7 +110,36 @@ def _marlin_that_only_loads(monkeypatch):
     )
 
 
+@pytest.fixture
+def _fp4_marlin_that_only_loads(monkeypatch):
+    def select(config, weight_key, activation_key):
+        assert activation_key is None
+        assert MarlinExperts._supports_quant_scheme(weight_key, None)
+        return NvFp4MoeBackend.MARLIN, MarlinExperts
+
+    monkeypatch.setattr(fp4_marlin, "is_fp4_marlin_supported", lambda: True)
+    monkeypatch.setattr(fp4_experts, "select_nvfp4_moe_backend", select)
+    for owner in (
+        fp4_linear.CompressedTensorsW4A4Fp4,
+        fp4_experts.CompressedTensorsW4A4Nvfp4MoEMethod,
+    ):
+        monkeypatch.setattr(owner, "process_weights_after_loading", lambda *_: None)
+
+
+def decoded_nvfp4(parameters, name, columns):
+    """As in vLLM, one divisor serves all the parts of a layer, or of an expert."""
+    packed, scales, divisors = (
+        parameters[f"{name}_{part}"].data for part in ("packed", "scale", "global_scale")
+    )
+    rows = packed.flatten(0, -2)
+    values = unpack_fp4_from_uint8(rows, len(rows), columns).float().view(*packed.shape[:-1], -1)
+    factors = 1 / divisors.view(*packed.shape[:-2], 1, -1).amax(-1, keepdim=True)
+    return (values * scales.float().repeat_interleave(16, -1) * factors).bfloat16()
+
+
 def decoded(parameters, name, columns):
+    if f"{name}_global_scale" in parameters:
+        return decoded_nvfp4(parameters, name, columns)
     packed, scales = parameters[f"{name}_packed"].data, parameters[f"{name}_scale"].data
     packed, shape, scales = packed.flatten(0, -2), packed.shape[:-1], scales.flatten(0, -2)
     bits = 32 * packed.shape[1] // columns
@@ -149,6 +191,25 @@ def test_other_formats(load, tmp_path, name, settings):
     family = in_whole_blocks(name)
     packed = packed_layers(load, store(family.save(tmp_path / "float"), SETTINGS[settings]))
     assert len([layer for layer in packed if ".layers.1." in layer]) >= 4
+
+
+@pytest.mark.usefixtures("_fp4_marlin_that_only_loads")
+@pytest.mark.parametrize(
+    ("kind", "shares", "count"), [("mxfp4", False, 8), ("nvfp4", True, 8), ("nvfp4", False, 2)]
+)
+def test_fp4(load, tmp_path, kind, shares, count):
+    source = with_random_codes(save_tiny(tmp_path / "in", "qwen3_moe"), kind, shares=shares)
+    assert len(packed_layers(load, store(source))) == count
+
+
+@pytest.mark.usefixtures("_fp4_marlin_that_only_loads")
+def test_nvfp4_beside_integers(load, tmp_path):
+    source = save_tiny(tmp_path / "in", "qwen3_moe")
+    with_random_codes(source, "nvfp4", lambda module: ".experts." in module, shares=True)
+    stored = store_as(
+        source, by_ending({"_proj": Format(3, 32, False)}, None), "model.embed_tokens"
+    )
+    assert len(packed_layers(load, stored)) == 8
 
 
 @pytest.mark.parametrize("model", ["version_1/dense", "version_1/moe", "version_2/moe"])

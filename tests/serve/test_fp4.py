@@ -18,10 +18,6 @@ TABLE = "model.embed_tokens"
 KINDS = ["mxfp4", "nvfp4"]
 
 
-def is_matrix(module):
-    return module.endswith(("_proj", "embed_tokens", "lm_head"))
-
-
 @pytest.mark.parametrize("name", [name for name in fp4.NAMES if "fp8" not in name])
 def test_layers_hold_the_tools_codes(load, tmp_path, name):
     model = load(fp4.ROOT / name, FLOAT_TABLE)
@@ -34,7 +30,7 @@ def test_layers_hold_the_tools_codes(load, tmp_path, name):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_fused_parts_experts_and_a_tied_table_keep_their_own_scales(load, tmp_path, kind, dtype):
-    source = fp4.with_random_codes(save_tiny(tmp_path / "in", "qwen3_moe"), kind, is_matrix)
+    source = fp4.with_random_codes(save_tiny(tmp_path / "in", "qwen3_moe"), kind, fp4.is_matrix)
     model, twin = load(source, dtype=dtype), save_twin(source, tmp_path / "twin", dtype)
     assert_same_weights(model, load(twin, quantization=None, dtype=dtype))
     assert_same_bytes(model, load(store(source), dtype=dtype))

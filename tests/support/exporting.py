@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import vllm_blockq.hf  # noqa: F401
 from blockq_kernels.format import Format
 from blockq_kernels.quantizers.matrix import quantize_to
-from vllm_blockq.checkpoint.folder import Folder
+from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.writer import Writer
 from vllm_blockq.export.driver import export_checkpoint
 
@@ -32,11 +32,13 @@ def export(stored, format, **flags):
 
 def store_as(source, format_of, tied_table=None):
     """A checkpoint with any format for any module, which `quantize` would not always write."""
-    folder, out = Folder(source), source.with_name(f"{source.name}-stored")
+    checkpoint, out = open_checkpoint(source), source.with_name(f"{source.name}-stored")
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("model.safetensors", "config.json"))
     writer, generator = Writer(out), torch.Generator().manual_seed(0)
-    for tensor in folder.headers:
-        name, weight = tensor.removesuffix(".weight"), folder.read(tensor)
+    for name in checkpoint.modules:
+        writer.add_matrix(name, checkpoint.matrix(name))
+    for tensor in checkpoint.floats:
+        name, weight = tensor.removesuffix(".weight"), checkpoint.tensor(tensor)
         if weight.ndim != 2 or (format := format_of(name)) is None:
             writer.add_float(tensor, weight)
         elif format.reordered:
@@ -45,7 +47,7 @@ def store_as(source, format_of, tied_table=None):
             writer.add_matrix(name, replace(matrix, column_order=order))
         else:
             writer.add_matrix(name, quantize_to(weight, format))
-    writer.finish(folder.config, tied_table, {})
+    writer.finish(checkpoint.config, tied_table, {})
     return out
 
 

@@ -1,6 +1,7 @@
 """The FP4 checkpoints that real tools wrote, and a gpt-oss in MXFP4."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,8 +33,20 @@ def save_gpt_oss(folder, **settings):
     return folder
 
 
-def with_random_codes(folder, kind, is_coded=lambda module: module.endswith("_proj")):
-    """Make a float model one in compressed-tensors. Each module has a global scale of its own."""
+def is_projection(module):
+    return module.endswith("_proj")
+
+
+def is_matrix(module):
+    return module.endswith(("_proj", "embed_tokens", "lm_head"))
+
+
+def with_random_codes(folder, kind, is_coded=is_projection, shares=False):
+    """Make a float model one in compressed-tensors.
+
+    Each module has a global scale of its own, unless it `shares` one with those that vLLM fuses.
+    """
+    divisors = {}
     tensors, generator = read_tensors(folder), torch.Generator().manual_seed(0)
     seeded = {"dtype": torch.uint8, "generator": generator}
     for module in filter(is_coded, [name.removesuffix(".weight") for name in sorted(tensors)]):
@@ -44,7 +57,9 @@ def with_random_codes(folder, kind, is_coded=lambda module: module.endswith("_pr
         else:
             scales = torch.randint(100, 127, (rows, columns // 16), **seeded)
             parts["scale"] = scales.view(e2m1.SCALE_TYPES[kind])
-            parts["global_scale"] = 5000 * (1 + torch.rand(1, generator=generator))
+            owner = re.sub(r"\b([qkv]|gate|up)_proj", "", module) if shares else module
+            divisors.setdefault(owner, 5000 * (1 + torch.rand(1, generator=generator)))
+            parts["global_scale"] = divisors[owner].clone()
         tensors |= {f"{module}.weight_{part}": tensor for part, tensor in parts.items()}
     write_tensors(folder, tensors)
     settings = json.loads((ROOT / f"compressed_{kind}/config.json").read_text())

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from blockq_kernels import QuantizedMatrix
 from vllm_blockq import audit
-from vllm_blockq.checkpoint.formats.base import Checkpoint
+from vllm_blockq.checkpoint.formats.blockq import BlockqCheckpoint
 from vllm_blockq.checkpoint.places import Place, Places, is_constant
 from vllm_blockq.convert.architecture import build_model
 from vllm_blockq.hf.placement import require_shape
@@ -20,7 +20,7 @@ class Contents:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: BlockqCheckpoint,
         trust_remote_code: bool,
         on_progress: Callable[[int, int], None],
     ) -> None:

@@ -12,15 +12,26 @@ from blockq_kernels.format import (
     row_chunks,
 )
 
+_BITS_FOR_FP4 = 5  # twice its values are whole numbers, up to 12
+
+
+def in_integers(format: Format) -> Format:
+    """Give the narrowest format of integers that has the same values."""
+    return replace(format, bits=_BITS_FOR_FP4, kind="int") if format.is_fp4 else format
+
 
 def holds(new: Format, old: Format) -> bool:
     """Tell whether `widened` can do it. One more bit has room for any code less any zero point."""
+    old = in_integers(old)
     has_room = new.bits > old.bits or (new.bits == old.bits and new.symmetric <= old.symmetric)
     return has_room and old.block_size % new.block_size == 0
 
 
 def widened(matrix: QuantizedMatrix, format: Format) -> QuantizedMatrix:
-    """Recode a matrix in a format that `holds` it. Its correction and column order stay."""
+    """Recode a matrix in an integer format that `holds` it. Its correction and column order stay.
+
+    NVFP4's global scale is left to the caller, since a block's scale would round it.
+    """
     if format == matrix.format:
         return matrix
     assert holds(format, matrix.format)
@@ -29,10 +40,14 @@ def widened(matrix: QuantizedMatrix, format: Format) -> QuantizedMatrix:
 
     def recoded(rows: slice) -> Fields:
         old = matrix.fields(rows)
-        codes = old.codes
+        codes, scales, zeros = old.codes, old.scales, old.zeros
+        if matrix.format.is_fp4:
+            middle = middle_code(_BITS_FOR_FP4)
+            codes = (2 * old.steps(matrix.format) + middle).byte()
+            scales, zeros = scales / 2, zeros + middle
         if format.symmetric:
-            codes = codes + (middle_code(format.bits) - old.zeros[..., None])
-        scales, zeros = (each.repeat_interleave(parts, 1) for each in (old.scales, old.zeros))
+            codes = codes + (middle_code(format.bits) - zeros[..., None])
+        scales, zeros = (each.repeat_interleave(parts, 1) for each in (scales, zeros))
         codes = codes.reshape(len(codes), -1, format.block_size)
         return Fields(codes[:, :blocks], scales[:, :blocks], zeros[:, :blocks])
 

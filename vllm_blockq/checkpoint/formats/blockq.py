@@ -82,6 +82,10 @@ class BlockqCheckpoint(Checkpoint):
         except ValueError as error:
             raise ValueError(f"{name} is invalid: {error}.") from None
 
+    def global_scale(self, name: str) -> Tensor:
+        """Read that of a module in NVFP4."""
+        return self.tensor(f"{name}.{_GLOBAL}")
+
     def holds(self, name: str, matrix: QuantizedMatrix) -> bool:
         """Tell by its checksums, and without reading it, whether a module is this very matrix."""
         found = {f"{name}.{suffix}": checksum(each) for suffix, each in to_tensors(matrix).items()}

@@ -15,7 +15,7 @@ from blockq_kernels.format import Format, QuantizedMatrix
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.manifest import MatrixHeader
 
-_MXFP4, _NVFP4 = Format(4, 32, True, kind="mxfp4"), Format(4, 16, True, kind="nvfp4")
+MXFP4, NVFP4 = Format(4, 32, True, kind="mxfp4"), Format(4, 16, True, kind="nvfp4")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Fp4:
 
     def header(self, parts: Parts) -> MatrixHeader:
         """Check the module's tensors, without reading them."""
-        format = _NVFP4 if self.global_scale else _MXFP4
+        format = NVFP4 if self.global_scale else MXFP4
         if unknown := parts.tensors.keys() - {self.codes, self.scales, self.global_scale}:
             raise ValueError(f"it is in {format.kind.upper()}, and has a {min(unknown)}")
         (rows, blocks), block_bytes = parts.sides(self.scales), format.block_size // 2

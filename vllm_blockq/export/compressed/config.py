@@ -10,6 +10,7 @@ from compressed_tensors.quantization import (
     QuantizationConfig,
     QuantizationScheme,
     QuantizationStatus,
+    preset_name_to_scheme,
 )
 
 from blockq_kernels.format import Format
@@ -36,15 +37,20 @@ def quantization_config(formats: Mapping[str, Format], contents: Contents) -> di
         f"group_{number}": _scheme(format, sorted(users[format]) if number else ["Linear"])
         for number, format in enumerate(commonest)
     }
+    layout, *others = {scheme.format for scheme in groups.values()}
     return QuantizationConfig(
         config_groups=groups,
-        format=_PACKED,
+        format=CompressionFormat.mixed_precision.value if others else layout,
         quantization_status=QuantizationStatus.COMPRESSED,
         ignore=sorted({*heads, *users[None]}),  # a tied head is not stored
     ).model_dump(mode="json")
 
 
 def _scheme(format: Format, targets: list[str]) -> QuantizationScheme:
+    if format.is_fp4:
+        weights = preset_name_to_scheme("NVFP4A16", targets).weights
+        layout = CompressionFormat.nvfp4_pack_quantized.value
+        return QuantizationScheme(targets=targets, weights=weights, format=layout)
     weights = QuantizationArgs(
         num_bits=format.bits,
         type="int",

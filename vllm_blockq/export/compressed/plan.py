@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from blockq_kernels.format import Format
+from vllm_blockq.checkpoint.formats.fp4 import NVFP4
 from vllm_blockq.checkpoint.manifest import MatrixHeader
 from vllm_blockq.convert.architecture import tables_of
 from vllm_blockq.export.contents import Contents
@@ -67,6 +68,8 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
             choice = _floats("vLLM runs it as one layer with a module that is in float")
         else:
             choice = _choose({name: modules[name] for name in names}, is_experts, cpu)
+        if choice.format == NVFP4 and (cause := _fault_of_global_scales(contents, names)):
+            choice = _floats(cause)
         choices |= dict.fromkeys(names, choice)
     if "bert" in family:
         _require_one_format(contents, choices)
@@ -82,7 +85,7 @@ def float_matrices(contents: Contents) -> list[str]:
 
 
 def runs_on_cpu(name: str, format: Format | None) -> bool:
-    return format is None or _fits_cpu(format.bits, bool(EXPERT.fullmatch(name)))
+    return format is None or _fits_cpu(format, bool(EXPERT.fullmatch(name)))
 
 
 def _require_one_format(contents: Contents, choices: Mapping[str, Choice]) -> None:
@@ -106,9 +109,9 @@ def _layer_of(name: str) -> str:
     return expert["layer"] if expert else Module(name, Role.LINEAR).group
 
 
-def _fits_cpu(bits: int, is_experts: bool) -> bool:
+def _fits_cpu(format: Format, is_experts: bool) -> bool:
     # Its experts' kernel needs AMX, and rounds the activations to 8 bits.
-    return bits == 4 and not is_experts
+    return format.bits == 4 and not (format.is_fp4 or is_experts)
 
 
 def _choose(layer: Mapping[str, MatrixHeader], is_experts: bool, cpu: bool) -> Choice:
@@ -118,23 +121,39 @@ def _choose(layer: Mapping[str, MatrixHeader], is_experts: bool, cpu: bool) -> C
         return _floats("the format has no corrections")
     if any(format.reordered for format in formats):
         return _floats("vLLM serves no column order")
+    if any(format.kind == NVFP4.kind for format in formats) and formats != {NVFP4}:
+        return _floats("vLLM serves NVFP4 only in blocks of 16, and for a whole layer")
     least_block = min(format.block_size for format in formats)
-    if least_block < min(GROUP_SIZES):
+    if least_block < min(GROUP_SIZES) and formats != {NVFP4}:
         return _floats(f"vLLM needs blocks of {min(GROUP_SIZES)} or more")
     whole = (size for size in GROUP_SIZES if not any(part.columns % size for part in parts))
-    size = next((size for size in whole if size <= least_block), None)
+    size = next((size for size in whole if size <= max(least_block, min(GROUP_SIZES))), None)
     if size is None or any(part.rows % _ROW_MULTIPLE for part in parts):
         return _floats(f"vLLM needs rows and columns in multiples of {_ROW_MULTIPLE}")
     hidden_sizes = (part.rows for name, part in layer.items() if is_down_projection(name))
     if is_experts and any(hidden % _EXPERT_HIDDEN_MULTIPLE for hidden in hidden_sizes):
         return _floats(f"experts need a hidden size in multiples of {_EXPERT_HIDDEN_MULTIPLE}")
+    # MXFP4 becomes integers, as vLLM would round its activations to 4 bits on some cards.
     candidates = (Format(bits, size, symmetric) for bits, symmetric in CODES)
-    new = next((new for new in candidates if all(holds(new, old) for old in formats)), None)
+    holding = (new for new in candidates if all(holds(new, old) for old in formats))
+    new = NVFP4 if formats == {NVFP4} else next(holding, None)
     if new is None:
         return _floats("vLLM needs 8-bit codes to be symmetric, as --symmetric makes them")
-    if cpu and not _fits_cpu(new.bits, is_experts):
-        return _floats("vLLM's CPU build takes codes only of 4 bits, and none for experts")
+    if cpu and not _fits_cpu(new, is_experts):
+        return _floats("vLLM's CPU build takes only integers of 4 bits, and none for experts")
     return Choice(new, f"Widened to {new}: the nearest that vLLM serves for the whole layer.")
+
+
+def _fault_of_global_scales(contents: Contents, names: Sequence[str]) -> str | None:
+    """The format stores a divisor, and vLLM keeps one for all the parts that it fuses."""
+    fused = defaultdict(set)
+    for name in names:
+        if 1 / (1 / (scale := contents.checkpoint.global_scale(name))) != scale:
+            return "the format divides by NVFP4's global scale, which has no exact reciprocal"
+        fused[name.rpartition(".")[0], is_down_projection(name)].add(float(scale))
+    if any(len(scales) > 1 for scales in fused.values()):
+        return "vLLM needs one global scale for the parts of a fused layer in NVFP4"
+    return None
 
 
 def _floats(cause: str) -> Choice:

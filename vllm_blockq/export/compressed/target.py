@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from blockq_kernels import QuantizedMatrix, dequantize
+from blockq_kernels.e2m1 import SCALE_TYPES
 from blockq_kernels.format import middle_code, row_chunks
 from vllm_blockq.checkpoint.folder import CONFIG, write_json
 from vllm_blockq.checkpoint.shard_writer import SHARD_BYTES, ShardWriter
@@ -34,7 +35,7 @@ class CompressedTensors(Target):
             self.limits.append("No module is quantized, so this is a plain float checkpoint.")
         elif not all(runs_on_cpu(name, format) for name, format in self._formats.items()):
             self.limits.append(
-                "vLLM needs a GPU for these experts or 8-bit codes. "
+                "vLLM needs a GPU for these experts, FP4 or 8-bit codes. "
                 "`blockq export --cpu` stores them as floats."
             )
         else:
@@ -67,6 +68,8 @@ class CompressedTensors(Target):
         if choice.format:
             tensors = _packed(widened(matrix, choice.format))
         else:
+            if matrix.global_scales is not None:  # 16 bits would round its weights
+                matrix = matrix.to(dtype=torch.float32)
             place, weight = self._contents.places.get(name), dequantize(matrix)
             tensors = {"weight": weight.T if place and isinstance(place.layer, Conv1D) else weight}
         if choice.format != matrix.format:
@@ -76,6 +79,13 @@ class CompressedTensors(Target):
 
 
 def _packed(matrix: QuantizedMatrix) -> dict[str, Tensor]:
+    if matrix.global_scales is not None:
+        return {
+            "weight_packed": matrix.codes.flatten(1),
+            "weight_scale": matrix.scales.to(SCALE_TYPES[matrix.kind]),
+            "weight_global_scale": 1 / matrix.global_scales[:1],
+        }
+
     def signed(codes: Tensor) -> Tensor:
         return (codes.short() - middle_code(matrix.bits)).to(torch.int8)
 

@@ -89,5 +89,5 @@ class Onnx(Target):
     def _cause(self, name: str) -> str:
         module = self._contents.checkpoint.modules.get(name)
         if module and (new := format_in_onnx(module.format)) != module.format:
-            return f"Widened to {new.bits} bits, as the operators take only 2, 4 and 8."
+            return f"Widened to {new.bits} bits, as the operators take only integers of 2, 4 and 8."
         return _IN_FLOAT32
