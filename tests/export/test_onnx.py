@@ -116,8 +116,9 @@ def test_the_graph_holds_our_codes_and_one_table(tmp_path, monkeypatch):
     assert "float32" in floats
 
 
-def test_format_version_1(tmp_path):
-    assert_same_answer(shutil.copytree(VERSION_1 / "dense", tmp_path / "old"))
+@pytest.mark.parametrize("model", ["version_1/dense", "version_2/widths", "version_2/nvfp4"])
+def test_each_format_version(tmp_path, model):
+    assert_same_answer(shutil.copytree(VERSION_1.parent / model, tmp_path / "old"))
 
 
 WINDOW = {"sliding_window": 16}  # shorter than the text
