@@ -188,6 +188,10 @@ def test_eval_measures_against_fp4(tmp_path, save, options):
     exact = quantize_checkpoint(source, tmp_path / "exact", Recipe.parse(options))
     assert evaluate(exact, source, windows=1, device="cpu")["kl_divergence"] < 1e-8
     assert evaluate(store(source), source, windows=1, device="cpu")["kl_divergence"] > 1e-4
+    narrow = evaluate(exact, source, windows=1, device="cpu", activation_bits=8)
+    assert 1e-8 < narrow["kl_divergence"] < 0.01
+    with pytest.raises(ValueError, match="is quantized"):
+        evaluate(exact, exact)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -19,7 +19,7 @@ GAIN = f"{LAYER}.post_attention_layernorm.weight"
 
 def test_help_gives_the_true_defaults(blockq):
     text, recipe = " ".join(blockq("quantize", "--help").split()), Recipe()
-    assert f"2, 4 or 8. [default: {recipe.bits}]" in text
+    assert f"2, 3, 4, 5, 6 or 8. [default: {recipe.bits}]" in text
     assert f"256. [default: {recipe.block_size}]" in text
     assert f"0 is none. [default: {recipe.embedding_rank}]" in text
     assert f"file. [default: {SHARD_BYTES // 1_000_000};" in text
@@ -42,7 +42,7 @@ def test_every_option_is_a_flag(blockq, source, out):
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["--bits", "3"], 1, "the choices are 2, 4, 8"),
+        (["--bits", "7"], 1, "the choices are 2, 3, 4, 5, 6, 8"),
         (["--bits", "four"], 2, "Invalid value for '--bits'"),
         (["--bitz", "4"], 2, "No such option: --bitz"),
         (["--skip", "[bold]x"], 1, "'[bold]x' in the blockq option skip matches no module"),

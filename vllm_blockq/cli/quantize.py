@@ -16,7 +16,7 @@ def quantize(
         str | None,
         Option(metavar="MODEL", help="For an ONNX model: the model whose config.json it has."),
     ] = None,
-    bits: Annotated[int | None, Option(help="2, 4 or 8.  [default: 4]")] = None,
+    bits: Annotated[int | None, Option(help="2, 3, 4, 5, 6 or 8.  [default: 4]")] = None,
     block_size: Annotated[
         int | None, Option(help="Weights that share a scale: 16 to 256.  [default: 32]")
     ] = None,

@@ -14,7 +14,7 @@ from vllm_blockq import audit
 from vllm_blockq.checkpoint.folder import Folder
 from vllm_blockq.checkpoint.formats.fp8 import Tile
 from vllm_blockq.checkpoint.formats.settings import Settings, float_config
-from vllm_blockq.checkpoint.manifest import Manifest, MatrixHeader
+from vllm_blockq.checkpoint.manifest import METHOD, Manifest, MatrixHeader
 from vllm_blockq.checkpoint.shards import Header
 
 
@@ -42,7 +42,7 @@ class Checkpoint:
     @property
     def is_original(self) -> bool:
         """Tell a checkpoint in float, FP8 or FP4, which may be the only form of its model."""
-        return all(module.format.is_fp4 for module in self.modules.values())
+        return all(m.format.is_fp4 and self.method != METHOD for m in self.modules.values())
 
     def matrix(self, name: str) -> QuantizedMatrix:
         """Read one of `modules`, to the CPU."""

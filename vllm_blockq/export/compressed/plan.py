@@ -121,13 +121,14 @@ def _choose(layer: Mapping[str, MatrixHeader], is_experts: bool, cpu: bool) -> C
         return _floats("the format has no corrections")
     if any(format.reordered for format in formats):
         return _floats("vLLM serves no column order")
-    if any(format.kind == NVFP4.kind for format in formats) and formats != {NVFP4}:
+    is_nvfp4 = formats == {NVFP4}
+    if any(format.kind == NVFP4.kind for format in formats) and not is_nvfp4:
         return _floats("vLLM serves NVFP4 only in blocks of 16, and for a whole layer")
-    least_block = min(format.block_size for format in formats)
-    if least_block < min(GROUP_SIZES) and formats != {NVFP4}:
+    least_block = min(GROUP_SIZES if is_nvfp4 else (format.block_size for format in formats))
+    if least_block < min(GROUP_SIZES):
         return _floats(f"vLLM needs blocks of {min(GROUP_SIZES)} or more")
     whole = (size for size in GROUP_SIZES if not any(part.columns % size for part in parts))
-    size = next((size for size in whole if size <= max(least_block, min(GROUP_SIZES))), None)
+    size = next((size for size in whole if size <= least_block), None)
     if size is None or any(part.rows % _ROW_MULTIPLE for part in parts):
         return _floats(f"vLLM needs rows and columns in multiples of {_ROW_MULTIPLE}")
     hidden_sizes = (part.rows for name, part in layer.items() if is_down_projection(name))
@@ -136,7 +137,7 @@ def _choose(layer: Mapping[str, MatrixHeader], is_experts: bool, cpu: bool) -> C
     # MXFP4 becomes integers, as vLLM would round its activations to 4 bits on some cards.
     candidates = (Format(bits, size, symmetric) for bits, symmetric in CODES)
     holding = (new for new in candidates if all(holds(new, old) for old in formats))
-    new = NVFP4 if formats == {NVFP4} else next(holding, None)
+    new = NVFP4 if is_nvfp4 else next(holding, None)
     if new is None:
         return _floats("vLLM needs 8-bit codes to be symmetric, as --symmetric makes them")
     if cpu and not _fits_cpu(new, is_experts):
