@@ -114,6 +114,11 @@ def is_down_projection(module: str) -> bool:
     return PROJECTIONS.get(leaf, leaf) == "down_proj"
 
 
+def projections_in(module: str) -> int:
+    """Count the projections that a part of a fused layer holds, each of which vLLM shards apart."""
+    return 3 if module.rpartition(".")[2] == "in_proj_qkv" else 1
+
+
 def stays_float(module: str) -> bool:
     """Tell routers, towers and the heads of pooling models.
 

@@ -28,6 +28,9 @@ class Shard:
     matrix: QuantizedMatrix
     inputs: Tensor | None = None  # int32; None if the matrix has just those columns, in order
 
+    def has_inputs(self, inputs: Tensor | None) -> bool:
+        return _are_equal(self.inputs, inputs)
+
 
 def take_rows(matrix: QuantizedMatrix, rows: slice | Tensor) -> QuantizedMatrix:
     return _map_rows(matrix, lambda tensor: tensor[rows])
@@ -56,7 +59,7 @@ def take_columns(matrix: QuantizedMatrix, start: int, stop: int) -> Shard:
 
 
 def stack_shards(shards: Sequence[Shard]) -> Shard:
-    if not all(_are_equal(shard.inputs, shards[0].inputs) for shard in shards):
+    if not all(shard.has_inputs(shards[0].inputs) for shard in shards):
         raise ValueError("matrices with different column orders cannot be stacked")
     return Shard(stack([shard.matrix for shard in shards]), shards[0].inputs)
 

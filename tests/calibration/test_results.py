@@ -10,7 +10,7 @@ from blockq_kernels import dequantize
 from support.evaluating import byte_tokenizer
 from support.families import FAMILIES
 from support.matrices import DEVICES, randn
-from support.tiny_models import read_tensors, store, write_tensors
+from support.tiny_models import SPLIT, read_tensors, store, write_tensors
 from vllm_blockq import evaluate
 from vllm_blockq.calibration import driver, steps, writing
 from vllm_blockq.calibration.fitting import LayerFit
@@ -65,6 +65,15 @@ def test_each_family_loses_less_in_the_same_bytes(tmp_path, calibrate, monkeypat
     assert loss < 0.9 * without
     assert record_of(out).kl_with == pytest.approx(loss, rel=0.3)
     assert open_checkpoint(out).folder.headers == open_checkpoint(plain).folder.headers
+
+
+def test_the_parts_of_a_fused_layer_keep_their_own_formats(source, calibrate):
+    original = with_related_tokens(source())
+    options = SPLIT | {"embedding_bits": 5}
+    plain, out = store(original, options), calibrate(original, **options)
+    without, loss = divergences(original, plain, out)
+    assert loss < 0.9 * without
+    assert open_checkpoint(out).manifest.modules == open_checkpoint(plain).manifest.modules
 
 
 @EACH_FAMILY

@@ -14,13 +14,14 @@ from vllm_blockq.evaluation.int8 import use_8_bit_activations
 pytestmark = pytest.mark.slow
 
 PROMPT = torch.randint(VOCABULARY, (200,), generator=torch.Generator().manual_seed(0))
+PARTS = {"*.0.*.v_proj": {"bits": 8}, "*.0.*.up_proj": {"bits": 5}}  # split in the first layer
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("int8")
     folders = {
-        "dense": str(store(save_tiny(folder / "dense"))),
+        "dense": str(store(save_tiny(folder / "dense"), {"overrides": PARTS})),
         "experts": str(store(save_with_clear_routes(folder / "experts", "qwen3_moe", False))),
     }
     products = save_adapter(folder / "first", tiny_model("llama"))

@@ -13,7 +13,7 @@ from vllm.model_executor.models.qwen3 import Qwen3Attention, Qwen3MLP
 from emulator import needs_compiler
 from engine.offline import save_with_clear_routes
 from support.hopper import as_on_hopper, run_prompt
-from support.tiny_models import save_tiny
+from support.tiny_models import SPLIT, save_tiny
 from vllm_blockq.recipe import ServingOptions
 from vllm_blockq.serve import fusion
 from vllm_blockq.serve.fusion import graph_pass
@@ -32,11 +32,11 @@ NO_PASS = "norms if after a sum (5, without vLLM's compiler)"
 def fuse(as_worker, log):
     """The log's line, and how far the fused model's answers are from the unfused one's."""
 
-    def fuse(folder, tokens=7, **arguments):
+    def fuse(folder, options=None, tokens=7, **arguments):
         arguments = {"dtype": "float16"} | arguments
-        with as_worker(folder, {"fusion": False}, **arguments) as config:
+        with as_worker(folder, {**(options or {}), "fusion": False}, **arguments) as config:
             plain = run_prompt(get_model(vllm_config=config), config, tokens)
-        with as_on_hopper(), as_worker(folder, **arguments) as config:
+        with as_on_hopper(), as_worker(folder, options, **arguments) as config:
             fused = run_prompt(get_model(vllm_config=config), config, tokens)
         before, line = re.findall("blockq: (.*fused.*)", log.text)
         assert before == "nothing is fused, as the option fusion is false."
@@ -77,6 +77,12 @@ def test_a_dense_model(fuse, tmp_path, family, settings, implementation, expecte
 def test_gemmas_gelu_and_zero_centered_norms(fuse, tmp_path):
     line, _ = fuse(save_tiny(tmp_path, "gemma2"), dtype="bfloat16")
     assert GATES in line.partition("Unfused")[0]
+
+
+def test_split_layers_keep_their_rope(fuse, tmp_path):
+    line, _ = fuse(save_tiny(tmp_path, "qwen3"), SPLIT)
+    unfused = "layers split by format (4, whose GEMMs take in no norm or gate)"
+    assert line == f"fused: {NORMS}, {ROPE}. Unfused: {unfused}."
 
 
 def test_a_mixture(fuse, tmp_path):

@@ -16,7 +16,7 @@ from vllm.config.utils import Range
 from blockq_kernels import PackedMatrix, linear, pack
 from engine.checks import ROOT, run_python
 from support.matrices import randn, random_matrix
-from support.tiny_models import save_tiny
+from support.tiny_models import SPLIT, save_tiny, store
 from vllm_blockq.serve.fusion import graph_pass
 
 NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
@@ -196,6 +196,19 @@ def test_a_whole_models_norms_quantize_under_vllms_compiler(tmp_path, monkeypatc
     assert result["calls"].get("blockq::linear_norm_linear", 0) == shared
     compiled, eager = (torch.tensor(result[name]) for name in ("compiled", "eager"))
     assert (compiled - eager).norm() < 4 * torch.finfo(getattr(torch, dtype)).eps * eager.norm()
+
+
+@pytest.mark.slow
+def test_split_layers_under_vllms_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    folder = store(save_tiny(tmp_path / "float", attention_bias=True), SPLIT)
+    run_python(ROOT / "tests/support/compiled.py", folder, "auto", 8, "bfloat16")
+    result = json.loads((folder / "result").read_text())
+    ours = {name: count for name, count in result["calls"].items() if name.startswith("blockq::")}
+    each_run = {"embedding": 1, "linear": 12, "add_norm": 4, "rope_attention": 2}
+    assert ours == {f"blockq::{name}": 2 * count for name, count in each_run.items()}
+    compiled, eager = (torch.tensor(result[name]) for name in ("compiled", "eager"))
+    assert (compiled - eager).norm() < 4 * torch.finfo(torch.bfloat16).eps * eager.norm()
 
 
 def test_the_users_own_pass_still_runs_and_keys_the_cache():

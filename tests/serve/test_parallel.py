@@ -18,7 +18,7 @@ from support import foreign, fp4, fp8
 from support.families import FAMILIES
 from support.inspection import DEVICE, packed_layers, rounded
 from support.matrices import DEVICES, randn
-from support.tiny_models import read_tensors, save_tiny, store, tiny_config, write_tensors
+from support.tiny_models import SPLIT, read_tensors, save_tiny, store, tiny_config, write_tensors
 from support.vllm_twins import assert_same_bytes, assert_same_weights, save_twin, weights_of
 
 slow = pytest.mark.slow
@@ -117,6 +117,18 @@ def test_fp4_checkpoints(load_as_twins, tmp_path, kind, split):
 def test_eight_ranks_share_two_kv_heads(load_as_twins, tmp_path):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
     load_as_twins(store(save_tiny(tmp_path / "float", **heads)), tensor_parallel_size=8)
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=slow)])
+def test_parts_of_several_formats_with_a_shared_kv_head(load_ranks, load_as_twins, tmp_path, ranks):
+    source = save_tiny(tmp_path / "float", num_attention_heads=4, attention_bias=True)
+    split = {"tensor_parallel_size": ranks}
+    stored = load_as_twins(store(source, SPLIT), **split)
+    for models in zip(stored, load_ranks(source, SPLIT, **split), strict=True):
+        for model in models:
+            layer = model.model.layers[0].self_attn.qkv_proj
+            layouts = [matrix.layout for matrix in layer.quant_method.matrices(layer)]
+            assert [(w.rows, w.format.bits) for w in layouts] == [(256 // ranks + 64, 3), (64, 8)]
 
 
 @slow

@@ -162,6 +162,16 @@ def test_fused_layer_of_mixed_formats_and_a_column_order(load_as_its_twin, llama
     assert float_matrices(load_as_its_twin(rewrite(llama, tmp_path / "mixed", change))) == []
 
 
+def test_experts_that_differ_are_widened_with_a_warning(load_as_its_twin, tmp_path, log):
+    def change(matrices):
+        for name in [name for name in matrices if name.endswith("up_proj")]:
+            matrices[name] = quantize(dequantize(matrices[name]), 5, 64)
+
+    stored = store(save_tiny(tmp_path / "float", "qwen3_moe"), {"bits": 3})
+    load_as_its_twin(rewrite(stored, tmp_path / "mixed", change))
+    assert log.text.count("All are widened to 5 bits in blocks of 32, with zero points") == 1
+
+
 def test_fused_layer_with_a_float_part_is_float(load_as_its_twin, llama, tmp_path, log):
     def change(matrices):
         matrices[f"{ATTENTION}.v_proj"] = dequantize(matrices[f"{ATTENTION}.v_proj"])

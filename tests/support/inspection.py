@@ -37,7 +37,7 @@ def round_matrices(model, stays_float, **format):
 
 
 def held_weight(layer):
-    return dequantize(unpack(layer.quant_method.matrix(layer)))
+    return torch.cat([dequantize(unpack(each)) for each in layer.quant_method.matrices(layer)])
 
 
 def held_experts(layer):

@@ -14,6 +14,14 @@ from vllm_blockq.recipe import Recipe
 REAL_MODEL = os.environ.get("BLOCKQ_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 VOCABULARY = 301  # not a whole number of strips, so vLLM pads it
 EXPERTS = 6
+# Options that give the parts of both fused layers different formats.
+SPLIT = {
+    "bits": 3,
+    "overrides": {
+        "*.v_proj": {"bits": 8},
+        "*.mlp.up_proj": {"bits": 5, "block_size": 64, "symmetric": True},
+    },
+}
 
 _TINY = {
     "vocab_size": VOCABULARY,

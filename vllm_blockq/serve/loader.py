@@ -28,6 +28,7 @@ from vllm.model_executor.model_loader.weight_tying import maybe_retie_word_embed
 from vllm.plugins import load_general_plugins
 
 from blockq_kernels.format import Format
+from blockq_kernels.slicing import stacked_format
 from vllm_blockq.activations import ActivationWidth
 from vllm_blockq.checkpoint.formats.base import Checkpoint
 from vllm_blockq.checkpoint.manifest import METHOD, Manifest
@@ -52,6 +53,7 @@ from vllm_blockq.serve.layers.embedding import BlockqTableMethod, install_table,
 from vllm_blockq.serve.layers.linear import BlockqLinearMethod, StoredLinearMethod
 from vllm_blockq.serve.layers.moe import BlockqExpertsMethod, StoredExpertsMethod
 from vllm_blockq.serve.layers.packed import method_of
+from vllm_blockq.serve.layers.split import SplitLinearMethod, StoredSplitLinearMethod
 from vllm_blockq.serve.names import CheckpointNames
 from vllm_blockq.serve.stored import StoredLoader, open_served
 from vllm_blockq.serve.summary import summarize, summarize_activations
@@ -214,16 +216,20 @@ class ModelLoad:
 
     def _linear_method(self, layer: LinearBase, prefix: str) -> QuantizeMethodBase:
         parts = self._names.of_linear(prefix, self._config.packed_modules_mapping)
-        format = self._plan_layer(layer, [Module(p, Role.LINEAR, prefix) for p in parts])[parts[0]]
+        planned = self._plan_layer(layer, [Module(part, Role.LINEAR, prefix) for part in parts])
+        formats = {part: format for part, format in planned.items() if format}
         # By default vLLM runs a pooling head in float32, whatever it is called or stored as.
         is_pooling = self._model_config.runner_type == "pooling"
         is_apart = is_pooling_head(prefix) or layer.params_dtype != self._model_config.dtype
-        if format is None or (is_pooling and is_apart):
+        if not formats or (is_pooling and is_apart):
             self.plan |= dict.fromkeys(parts)
             return UnquantizedLinearMethod()
         self._readers.require_packable_linear(prefix)
-        method = StoredLinearMethod if self._brings_codes(parts[0]) else BlockqLinearMethod
-        return method(parts, format, self._width(prefix), self._dummy)
+        is_split = len(set(formats.values())) > 1
+        method: type[BlockqLinearMethod] = SplitLinearMethod if is_split else BlockqLinearMethod
+        if self._brings_codes(parts[0]):
+            method = StoredSplitLinearMethod if is_split else StoredLinearMethod
+        return method(formats, self._width(prefix), self._dummy)
 
     def _experts_method(self, layer: RoutedExperts, prefix: str) -> BlockqExpertsMethod | None:
         self._has_met_experts = True
@@ -234,7 +240,7 @@ class ModelLoad:
         modules = [Module(name, Role.EXPERT_UP, prefix) for name in up]
         modules += [Module(name, Role.EXPERT_DOWN, prefix) for name in down]
         formats = self._plan_layer(layer, modules)
-        first, second = formats[up[0]], formats[down[0]]
+        first, second = (_format_of_stack({n: formats[n] for n in names}) for names in (up, down))
         if first is None or second is None:
             if self._is_gpt_oss:
                 gpt_oss.require_usual_activation(layer, self._model_config.hf_config)
@@ -359,6 +365,24 @@ class ModelLoad:
                 "blockq: config.json ties the head to the embedding, but the checkpoint stores a "
                 "different head, so both tables are kept."
             )
+
+
+def _format_of_stack(experts: Plan) -> Format | None:
+    """One GEMM takes all of these, so it holds stored ones that differ in a format for them all."""
+    formats = sorted({format for format in experts.values() if format}, key=str)
+    if len(formats) < 2:
+        return next(iter(formats), None)
+    try:
+        held = stacked_format(formats)
+    except ValueError as error:
+        raise ValueError(f"{min(experts)} runs as one with other experts, and {error}.") from None
+    logger.warning_once(
+        "blockq: experts that run as one are stored at %s. All are widened to %s, which changes "
+        "no weight and costs memory.",
+        *(" and at ".join(map(str, formats)), str(held)),
+        scope="process",
+    )
+    return held
 
 
 def _read_foreign(config: BlockqConfig, engine: VllmConfig) -> Checkpoint:

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
@@ -152,9 +153,15 @@ class RowSource:
 
     def modules_of(self, rows: Tensor) -> dict[str, int]:
         """The modules that have any of these rows, in order, and how many each has."""
-        places = torch.bucketize(rows[rows != NO_ROW], self._starts, right=True) - 1
+        places = self._places_of(rows[rows != NO_ROW])
         found, counts = (each.tolist() for each in places.unique(return_counts=True))
         return {self._names[place]: count for place, count in zip(found, counts, strict=True)}
+
+    def runs_of_one_format(self, rows: Tensor) -> tuple[Tensor, ...]:
+        places, counts = self._places_of(rows).unique_consecutive(return_counts=True)
+        formats = (self.modules[self._names[place]].format for place in places.tolist())
+        runs = groupby(zip(formats, counts.tolist(), strict=True), itemgetter(0))
+        return rows.split_with_sizes([sum(count for _, count in run) for _, run in runs])
 
     def has_column_order(self, rows: Tensor) -> bool:
         names = self.modules_of(rows)
@@ -177,8 +184,13 @@ class RowSource:
         """Whole rows, dequantized."""
         names = list(self.modules_of(rows))
         self.dequantized.update(names)
-        columns = range(self.modules[names[0]].columns)
-        return dequantize(self.gather(rows, columns, torch.device("cpu")).matrix)
+        columns, cpu = range(self.modules[names[0]].columns), torch.device("cpu")
+        runs = self.runs_of_one_format(rows)
+        return torch.cat([dequantize(self.gather(run, columns, cpu).matrix) for run in runs])
+
+    def _places_of(self, rows: Tensor) -> Tensor:
+        """The number of each row's module."""
+        return torch.bucketize(rows, self._starts, right=True) - 1
 
     def _stacked(self, runs: dict[str, Tensor], columns: range, device: torch.device) -> Shard:
         parts = [self._part(name, rows, columns, device) for name, rows in runs.items()]

@@ -20,6 +20,7 @@ from vllm_blockq.serve.fusion import (
     rope_attention,
     routers,
 )
+from vllm_blockq.serve.layers.split import is_split
 
 
 class Outcome(NamedTuple):
@@ -62,3 +63,5 @@ def _fuse_each(model: nn.Module, engine: VllmConfig) -> Iterator[Outcome]:
         reason = "under LoRA" if has_adapters else kind.obstacle(engine)
         fused = 0 if reason else sum(kind.fuse(module, model, engine) for module in modules)
         yield Outcome(kind.NAME, fused, len(modules) - fused, reason or "of another form")
+    splits = sum(map(is_split, model.modules()))
+    yield Outcome("layers split by format", 0, splits, "whose GEMMs take in no norm or gate")

@@ -17,6 +17,7 @@ from blockq_kernels.ops.linear import can_gate, prepare
 from vllm_blockq.serve.fusion import probe
 from vllm_blockq.serve.layers.linear import BlockqLinearMethod
 from vllm_blockq.serve.layers.packed import method_of, output_of
+from vllm_blockq.serve.layers.split import is_split
 
 NAME = "gated activations"
 
@@ -62,6 +63,7 @@ def _projections(module: nn.Module) -> list[tuple[str, str]]:
         (first, second)
         for (first, up), (second, down) in permutations(layers, 2)
         if (up.input_size, up.output_size) == (down.output_size, 2 * down.input_size)
+        and not is_split(up)  # which has no GEMM that sees both halves
     ]
 
 

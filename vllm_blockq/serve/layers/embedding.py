@@ -128,10 +128,10 @@ def install_table(name: str, layer: VocabParallelEmbedding) -> None:
         layer.quant_method.layout = owner.layout
 
 
-def _grid(method: object) -> tuple[int, int] | None:
+def _grid(method: object) -> tuple[str, int, int] | None:
     """A table's format, but for the correction: a model may tie though its config does not."""
     if isinstance(method, BlockqTableMethod):
-        return method.format.bits, method.format.block_size
+        return method.format.kind, method.format.bits, method.format.block_size
     return None
 
 

@@ -1,6 +1,7 @@
 """Linear layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NoReturn
 
 import torch
@@ -20,19 +21,18 @@ from blockq_kernels.ops.linear import prepare
 from blockq_kernels.quantizers.matrix import quantize_to
 from vllm_blockq import audit
 from vllm_blockq.activations import ActivationWidth
+from vllm_blockq.modules import projections_in
 from vllm_blockq.serve.layers.packed import PackedMethod, is_reloaded, warn_of_fillers
-from vllm_blockq.serve.sharding import ProxyTensor, take_shard_map, track_shards
+from vllm_blockq.serve.sharding import ProxyTensor, ShardMap, take_shard_map, track_shards
 
 
 @register_weight_loader_v2_supported_method
 class BlockqLinearMethod(PackedMethod):
     """Online quantization: vLLM collects the layer's shards in float, and we quantize at once."""
 
-    def __init__(
-        self, parts: Sequence[str], format: Format, width: ActivationWidth, dummy: bool
-    ) -> None:
-        super().__init__(format, dummy)
-        self.parts = parts
+    def __init__(self, formats: Mapping[str, Format], width: ActivationWidth, dummy: bool) -> None:
+        super().__init__(next(iter(formats.values())), dummy)
+        self.formats = formats  # of the modules that are its parts, in order
         self.width = width
 
     def create_weights(
@@ -48,7 +48,7 @@ class BlockqLinearMethod(PackedMethod):
     ) -> None:
         shape = sum(output_partition_sizes), input_size_per_partition
         self.layout = Layout(*shape, self.format, params_dtype)
-        self.part_rows = list(output_partition_sizes)
+        self.part_rows = _rows_of_parts(self.formats, output_partition_sizes)
         layer.weight = ModelWeightParameter(
             data=torch.empty(shape, dtype=params_dtype, device="meta"),
             input_dim=1,
@@ -67,29 +67,47 @@ class BlockqLinearMethod(PackedMethod):
             return
         if not self.dummy or audit.was_marked(layer.weight):  # real weights may follow dummy ones
             self._require_loaded(layer.weight)
-        self._pack(layer, quantize_to(layer.weight.data, self.format))
+        self._pack(layer, self._quantized(layer.weight.data))
         vars(layer.weight)["weight_loader"] = self._refuse_another
 
-    def _pack(self, layer: LinearBase, matrix: QuantizedMatrix) -> None:
-        packed = PackedMatrix(to_strips(matrix), Layout.of(matrix))
-        if self.width.bits == 8 and self.width.admits([folded := with_gains(packed)]):
+    def _quantized(self, weight: Tensor) -> Iterable[QuantizedMatrix]:
+        return [quantize_to(weight, self.format)]
+
+    def _pack(self, layer: LinearBase, matrices: Iterable[QuantizedMatrix]) -> None:
+        packed = [PackedMatrix(to_strips(each), Layout.of(each)) for each in matrices]
+        if self.width.bits == 8 and self.width.admits(folded := [*map(with_gains, packed)]):
             packed = folded
-        prepare(packed, self.width.bits)
-        self.layout = packed.layout
-        layer.weight = nn.Parameter(packed.data, requires_grad=False)
+        for each in packed:
+            prepare(each, self.width.bits)
+        self._hold(layer, packed)
+
+    def _hold(self, layer: nn.Module, matrices: Sequence[PackedMatrix]) -> None:
+        (matrix,) = matrices
+        self.layout = matrix.layout
+        layer.weight = nn.Parameter(matrix.data, requires_grad=False)
 
     def _refuse_another(self, *_: object, **__: object) -> NoReturn:
-        audit.refuse_extra(f"a second weight for {' or '.join(self.parts)}")
+        audit.refuse_extra(f"a second weight for {' or '.join(self.formats)}")
 
     def _require_loaded(self, weight: Tensor) -> None:
-        names = [f"{part}.weight" for part in self.parts]
+        names = [f"{part}.weight" for part in self.formats]
         if not audit.was_marked(weight):
             audit.refuse_missing(", ".join(names))
-        if len(names) == len(self.part_rows):
-            for name, rows in zip(names, weight.data.split(self.part_rows), strict=True):
+        if self.part_rows:
+            for name, rows in zip(
+                names, weight.data.split([*self.part_rows.values()]), strict=True
+            ):
                 audit.require_loaded(name, rows)
         else:
             audit.require_loaded(" + ".join(names), weight.data)
+
+
+def _rows_of_parts(parts: Iterable[str], partitions: Sequence[int]) -> dict[str, int] | None:
+    """Each part's rows on this rank, if vLLM's partitions of the layer tell."""
+    counts, rest = {part: projections_in(part) for part in parts}, iter(partitions)
+    if sum(counts.values()) != len(partitions):
+        return None
+    return {part: sum(islice(rest, count)) for part, count in counts.items()}
 
 
 @register_weight_loader_v2_supported_method
@@ -117,16 +135,26 @@ class StoredLinearMethod(BlockqLinearMethod):
             self.install(layer)
 
     def install(self, layer: LinearBase) -> None:
-        shard_map = take_shard_map(layer.weight, " + ".join(self.parts))
+        shard_map = take_shard_map(layer.weight, " + ".join(self.formats))
         for part in shard_map.source.modules_of(shard_map.rows) if layer.bias is None else ():
             if f"{part}.bias" in shard_map.source.floats_on_offer:
                 audit.refuse_extra(f"{part}.bias")
-        shard = shard_map.read(shard_map.rows, self.device)
-        self._pack(layer, shard.matrix)
-        if shard.inputs is not None:
+        shards = [shard_map.read(rows, self.device) for rows in self._runs(shard_map)]
+        inputs = shards[0].inputs
+        if not all(shard.has_inputs(inputs) for shard in shards):
+            raise ValueError(
+                f"vLLM fuses {' with '.join(self.formats)}, and tensor parallelism cannot cut "
+                "across their different column orders. Use pipeline parallelism."
+            )
+        self._pack(layer, (shard.matrix for shard in shards))
+        if inputs is not None:
             self.has_fillers = True
-            layer.input_columns = nn.Parameter(shard.inputs, requires_grad=False)
+            layer.input_columns = nn.Parameter(inputs, requires_grad=False)
             warn_of_fillers()
+
+    def _runs(self, shard_map: ShardMap) -> Sequence[Tensor]:
+        """The stored rows of each matrix that the layer holds."""
+        return [shard_map.rows]
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.has_fillers:

@@ -15,7 +15,7 @@ class PackedMethod(LinearMethodBase):
     """Runs one layer whose `weight` is a float on the meta device, and packed bytes once loaded."""
 
     uses_meta_device = True
-    layout: Layout
+    layout: Layout  # of `weight`
 
     def __init__(self, format: Format, dummy: bool) -> None:
         self.format = format
@@ -23,6 +23,10 @@ class PackedMethod(LinearMethodBase):
 
     def matrix(self, layer: nn.Module) -> PackedMatrix:
         return PackedMatrix(layer.weight, self.layout)  # type: ignore[arg-type]
+
+    def matrices(self, layer: nn.Module) -> list[PackedMatrix]:
+        """All that the layer holds, one below another."""
+        return [self.matrix(layer)]
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         # Seeing a `weight` of bytes, MLA leaves its input in the cache's type, such as FP8.
