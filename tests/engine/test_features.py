@@ -20,7 +20,15 @@ from engine.checks import (
 from engine.offline import Run, random_prompts, save_with_tokenizer
 from support.damage import flip_a_bit
 from support.inspection import round_matrices, rounded
-from support.tiny_models import VOCABULARY, is_router, randomize, store, tiny_config, tiny_model
+from support.tiny_models import (
+    SPLIT_FIRST,
+    VOCABULARY,
+    is_router,
+    randomize,
+    store,
+    tiny_config,
+    tiny_model,
+)
 from support.training import save_adapter, save_trained, save_two
 
 pytestmark = pytest.mark.slow
@@ -108,7 +116,7 @@ def test_all_of_them_and_sleep_in_cuda_graphs(run):
 
 def test_reload_of_a_stored_checkpoint(tmp_path):
     sources = dict(zip(("old", "new"), save_two(tmp_path), strict=True))
-    stored = {name: store(source) for name, source in sources.items()}
+    stored = {name: store(source, SPLIT_FIRST) for name, source in sources.items()}
     damaged = flip_a_bit(shutil.copytree(stored["new"], tmp_path / "damaged"), "model.norm.weight")
     folders = {name: str(folder) for name, folder in stored.items()}
     run = Run(tmp_path, "stored_reloads", damaged=str(damaged), **folders)

@@ -7,21 +7,20 @@ from transformers import AutoModelForCausalLM
 import vllm_blockq.hf  # noqa: F401
 from engine.checks import assert_ran_compiled
 from engine.offline import Run, save_with_clear_routes
-from support.tiny_models import VOCABULARY, save_tiny, store, tiny_model
+from support.tiny_models import SPLIT_FIRST, VOCABULARY, save_tiny, store, tiny_model
 from support.training import save_adapter
 from vllm_blockq.evaluation.int8 import use_8_bit_activations
 
 pytestmark = pytest.mark.slow
 
 PROMPT = torch.randint(VOCABULARY, (200,), generator=torch.Generator().manual_seed(0))
-PARTS = {"*.0.*.v_proj": {"bits": 8}, "*.0.*.up_proj": {"bits": 5}}  # split in the first layer
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("int8")
     folders = {
-        "dense": str(store(save_tiny(folder / "dense"), {"overrides": PARTS})),
+        "dense": str(store(save_tiny(folder / "dense"), SPLIT_FIRST)),
         "experts": str(store(save_with_clear_routes(folder / "experts", "qwen3_moe", False))),
     }
     products = save_adapter(folder / "first", tiny_model("llama"))

@@ -22,6 +22,8 @@ SPLIT = {
         "*.mlp.up_proj": {"bits": 5, "block_size": 64, "symmetric": True},
     },
 }
+# And in the first layer alone, so that one engine has both kinds.
+SPLIT_FIRST = {"overrides": {"*.0.*.v_proj": {"bits": 8}, "*.0.*.up_proj": {"bits": 5}}}
 
 _TINY = {
     "vocab_size": VOCABULARY,
