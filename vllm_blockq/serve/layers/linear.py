@@ -94,9 +94,8 @@ class BlockqLinearMethod(PackedMethod):
         if not audit.was_marked(weight):
             audit.refuse_missing(", ".join(names))
         if self.part_rows:
-            for name, rows in zip(
-                names, weight.data.split([*self.part_rows.values()]), strict=True
-            ):
+            heights = list(self.part_rows.values())
+            for name, rows in zip(names, weight.data.split(heights), strict=True):
                 audit.require_loaded(name, rows)
         else:
             audit.require_loaded(" + ".join(names), weight.data)
