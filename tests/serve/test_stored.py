@@ -12,9 +12,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from vllm.model_executor.model_loader import get_model
 
 from blockq_kernels import dequantize, quantize
+from blockq_kernels.quantizers.matrix import quantize_to
 from support.inspection import float_matrices, packed_layers, weight_bytes
+from support.matrices import format_of
 from support.tiny_models import read_tensors, save_tiny, store, tiny_model, write_tensors
-from support.vllm_twins import assert_same_weights, save_twin
+from support.vllm_twins import assert_same_weights, save_twin, weights_of
 from vllm_blockq.checkpoint.formats import open_checkpoint
 from vllm_blockq.checkpoint.writer import Writer
 
@@ -170,6 +172,34 @@ def test_experts_that_differ_are_widened_with_a_warning(load_as_its_twin, tmp_pa
     stored = store(save_tiny(tmp_path / "float", "qwen3_moe"), {"bits": 3})
     load_as_its_twin(rewrite(stored, tmp_path / "mixed", change))
     assert log.text.count("All are widened to 5 bits in blocks of 32, with zero points") == 1
+
+
+def in_fp4(kind, *endings):
+    def change(matrices):
+        for name in [name for name in matrices if name.endswith(endings)]:
+            matrix = quantize_to(dequantize(matrices[name]), format_of(kind))
+            if (each := matrix.global_scales) is not None:  # a checkpoint stores just one
+                matrix = replace(matrix, global_scales=each.mean().expand_as(each))
+            matrices[name] = matrix
+
+    return change
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+def test_fp4_in_tables_and_experts_and_beside_integers(load, load_as_its_twin, tmp_path, log, kind):
+    stored = store(save_tiny(tmp_path / "float", "qwen3_moe", moe_intermediate_size=37))
+    change = in_fp4(kind, "embed_tokens", "k_proj", "gate_proj", "up_proj", "down_proj")
+    folder = rewrite(stored, tmp_path / "mixed", change)
+    model, dummy = load_as_its_twin(folder), load(folder, load_format="dummy")
+    assert weight_bytes(dummy) == weight_bytes(model)
+    assert all(weight.isfinite().all() for weight in weights_of(dummy).values())
+    assert log.text.count(f"; 27 at {format_of(kind)}; 6 at 4 bits in blocks of 32") == 2
+
+
+def test_fp4_beside_integers_in_experts_is_refused(load, tmp_path):
+    stored = store(save_tiny(tmp_path / "float", "qwen3_moe"))
+    with pytest.raises(ValueError, match=r"runs as one with other experts.*int and mxfp4"):
+        load(rewrite(stored, tmp_path / "mixed", in_fp4("mxfp4", "up_proj")))
 
 
 def test_fused_layer_with_a_float_part_is_float(load_as_its_twin, llama, tmp_path, log):
