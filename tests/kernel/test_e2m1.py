@@ -68,9 +68,12 @@ def test_odd_shapes(device, kind, rows, columns, dtype, block_size):
 @pytest.mark.gpu
 @pytest.mark.parametrize("card", [None, "as_small_sm80"])
 def test_a_real_layer(request, card, kind):
+    matrix = random_fp4(5760, 2880, kind, device="cuda")
     if card:
         request.getfixturevalue(card)
-    check_both_operators(random_fp4(5760, 2880, kind, device="cuda"))
+    if card and kind == "nvfp4":  # cuBLAS gets the weights of `dequantize`, which these keep exact
+        matrix = replace(matrix, global_scales=2.0 ** -(torch.arange(5760, device="cuda") % 4 + 10))
+    check_both_operators(matrix)
 
 
 @each_kind

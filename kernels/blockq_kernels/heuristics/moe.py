@@ -63,7 +63,8 @@ def most_groups(routes: int, experts: int, size: int) -> int:
 
 def direct_up_tiling(layout: Layout) -> Tiling:
     slices, stages = (4, 6) if layout.tiles < 64 else (8, 4)
-    return Tiling(1, _warp_strips(layout), 1, slices, stages)
+    # Longer rows on as few slices spread more evenly in single strips.
+    return Tiling(1, 1 if 32 < layout.tiles < 64 else _warp_strips(layout), 1, slices, stages)
 
 
 def direct_down_tiling(layout: Layout, top_k: int) -> Tiling:
