@@ -72,7 +72,7 @@ def test_a_real_layer(request, card, kind):
     if card:
         request.getfixturevalue(card)
     if card and kind == "nvfp4":  # cuBLAS gets the weights of `dequantize`, which these keep exact
-        matrix = replace(matrix, global_scales=2.0 ** -(torch.arange(5760, device="cuda") % 4 + 10))
+        matrix = replace(matrix, global_scales=1 / (1024 << torch.arange(5760, device="cuda") % 4))
     check_both_operators(matrix)
 
 
