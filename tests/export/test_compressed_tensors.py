@@ -117,6 +117,7 @@ def test_nvfp4_goes_back_as_it_came(tmp_path, name):
     before, after = open_checkpoint(source), open_checkpoint(result.folder)
     assert (result.growth, after.modules) == ([], before.modules)
     assert "needs a GPU for these experts, FP4" in result.limits[0]
+    assert "global scale" not in " ".join(result.limits)
     for module in before.modules:
         assert torch.equal(in_float32(after, module), in_float32(before, module))
 
@@ -135,6 +136,20 @@ def without_reciprocal(folder):
     return foreign.edited(fp4.ROOT / "modelopt_nvfp4", folder, change)
 
 
+def test_a_global_scale_without_a_reciprocal_moves_by_one_step(tmp_path):
+    source = without_reciprocal(tmp_path / "in")
+    result = export(store(source, foreign.FLOAT_TABLE), "compressed-tensors")
+    before, after = open_checkpoint(source), open_checkpoint(result.folder)
+    assert (result.growth, after.modules) == ([], before.modules)
+    assert "moves by one float32 step in 7 of the NVFP4 modules" in result.limits[-1]
+    for module in before.modules:
+        old, new = before.matrix(module), after.matrix(module)
+        assert torch.equal(new.codes, old.codes)
+        assert torch.equal(new.scales, old.scales)
+        steps = new.global_scales.view(torch.int32) - old.global_scales.view(torch.int32)
+        assert (steps.abs() == 1).all()
+
+
 def with_scales_of_their_own(folder):
     return fp4.with_random_codes(save_tiny(folder, intermediate_size=192), "nvfp4")
 
@@ -146,7 +161,6 @@ def with_one_part_in_float(folder):
 @pytest.mark.parametrize(
     ("save", "cpu", "cause"),
     [
-        (without_reciprocal, False, "no exact reciprocal"),
         (with_scales_of_their_own, False, "one global scale for the parts of a fused layer"),
         (with_one_part_in_float, False, "with a module that is in float"),
         (without_reciprocal, True, "CPU build takes only integers"),

@@ -1,4 +1,4 @@
-"""The format that vLLM's own kernels can serve each module in, with no weight changed.
+"""The format that vLLM's own kernels can serve each module in, with no code rounded again.
 
 On a GPU that is what Marlin takes, the one kernel for linear layers and experts that every NVIDIA
 card from Turing on has. vLLM's CPU build takes a part of that.
@@ -68,8 +68,8 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
             choice = _floats("vLLM runs it as one layer with a module that is in float")
         else:
             choice = _choose({name: modules[name] for name in names}, is_experts, cpu)
-        if choice.format == NVFP4 and (cause := _fault_of_global_scales(contents, names)):
-            choice = _floats(cause)
+        if choice.format == NVFP4 and not _shares_global_scales(contents, names):
+            choice = _floats("vLLM needs one global scale for the parts of a fused layer in NVFP4")
         choices |= dict.fromkeys(names, choice)
     if "bert" in family:
         _require_one_format(contents, choices)
@@ -145,16 +145,12 @@ def _choose(layer: Mapping[str, MatrixHeader], is_experts: bool, cpu: bool) -> C
     return Choice(new, f"Widened to {new}: the nearest that vLLM serves for the whole layer.")
 
 
-def _fault_of_global_scales(contents: Contents, names: Sequence[str]) -> str | None:
-    """The format stores a divisor, and vLLM keeps one for all the parts that it fuses."""
+def _shares_global_scales(contents: Contents, names: Sequence[str]) -> bool:
     fused = defaultdict(set)
     for name in names:
-        if 1 / (1 / (scale := contents.checkpoint.global_scale(name))) != scale:
-            return "the format divides by NVFP4's global scale, which has no exact reciprocal"
-        fused[name.rpartition(".")[0], is_down_projection(name)].add(float(scale))
-    if any(len(scales) > 1 for scales in fused.values()):
-        return "vLLM needs one global scale for the parts of a fused layer in NVFP4"
-    return None
+        scale = float(contents.checkpoint.global_scale(name))
+        fused[name.rpartition(".")[0], is_down_projection(name)].add(scale)
+    return all(len(scales) == 1 for scales in fused.values())
 
 
 def _floats(cause: str) -> Choice:

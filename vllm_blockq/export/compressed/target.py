@@ -12,6 +12,7 @@ from blockq_kernels import QuantizedMatrix, dequantize
 from blockq_kernels.e2m1 import SCALE_TYPES
 from blockq_kernels.format import middle_code, row_chunks
 from vllm_blockq.checkpoint.folder import CONFIG, write_json
+from vllm_blockq.checkpoint.formats.fp4 import NVFP4
 from vllm_blockq.checkpoint.shard_writer import SHARD_BYTES, ShardWriter
 from vllm_blockq.export.compressed.config import quantization_config
 from vllm_blockq.export.compressed.plan import plan_export, runs_on_cpu
@@ -44,6 +45,13 @@ class CompressedTensors(Target):
             self.limits.append(
                 "It is for vLLM alone: transformers drops the zero points of such experts, and "
                 "does not find those in float."
+            )
+        in_nvfp4 = (name for name, format in self._formats.items() if format == NVFP4)
+        scales = map(contents.checkpoint.global_scale, in_nvfp4)
+        if moved := sum(bool(1 / (1 / scale) != scale) for scale in scales):
+            self.limits.append(
+                f"The global scale moves by one float32 step in {moved:,} of the NVFP4 modules, as "
+                "the format stores its reciprocal. Their codes and block scales are unchanged."
             )
 
     def write(self, folder: Path) -> int:
