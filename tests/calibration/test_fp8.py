@@ -11,6 +11,7 @@ from support.tiny_models import read_tensors, store
 from support.vllm_twins import save_twin
 from vllm_blockq import evaluate
 from vllm_blockq.checkpoint.formats import fp8, open_checkpoint
+from vllm_blockq.evaluation.deferred import DeferredTensor
 from vllm_blockq.evaluation.windows import SAMPLE
 
 
@@ -66,6 +67,17 @@ def test_eval_never_holds_the_decoded_model(source, monkeypatch):
     report = evaluate(stored, coded, windows=1, device="cpu", breakdown=True)
     assert report["kl_divergence_by_layer"]
     assert max(counts) <= 2  # the check of the origin holds one while it reads the next
+
+
+def test_a_weight_that_no_hook_has_read_comes_to_the_device_of_its_input():
+    def read(device):
+        devices.append(device.type)
+        return torch.ones(3, 4, device=device)
+
+    weight, devices = DeferredTensor(torch.empty(3, 4, device="meta"), read), []
+    for device in ("cpu", "meta"):
+        assert (torch.ones(2, 4, device=device) @ weight.T).device.type == device
+    assert devices == ["cpu", "meta"]
 
 
 def test_eval_measures_against_the_decoded_model(source):

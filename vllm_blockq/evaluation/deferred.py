@@ -43,7 +43,10 @@ class DeferredTensor(Tensor):
             raise ValueError(f"The model changes an FP8 or FP4 weight in place, with {func}.")
         stays_on_host = torch.device(options.get("device") or _HOST) == _HOST
         if func.overloadpacket not in _REARRANGEMENTS or not stays_on_host:
-            return func(*tree_map_only(cls, values_of, args), **options)
+            # A module may multiply by the weight of a child that it never calls, as Mamba's does.
+            devices = (x.device for x in tree_leaves(args) if torch.is_tensor(x))
+            read = partial(values_of, device=next((d for d in devices if d != _HOST), _HOST))
+            return func(*tree_map_only(cls, read, args), **options)
         options.pop("device", None)
 
         def run(device: torch.device) -> Any:
