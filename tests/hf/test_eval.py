@@ -144,6 +144,15 @@ def test_a_models_code_runs_only_on_request(run, tmp_path, monkeypatch):
     assert run("--text", "text", "--trust-remote-code") == expected
 
 
+def test_a_divergence_that_rounding_takes_below_zero_prints_as_zero(run, monkeypatch):
+    for module in ("scores", "blame"):
+        target = f"vllm_blockq.evaluation.{module}.divergence"
+        monkeypatch.setattr(target, lambda *pair: divergence(*pair) * 0 - 1e-9)
+    words = run("--windows", "1", "--breakdown")
+    assert "KL divergence    0.0000" in words
+    assert "-0.00000" not in words
+
+
 def test_the_built_in_text_is_the_default(run):
     report = run("--windows", "1", "--json")
     assert report == run("--windows", "1", "--json", "--text", str(SAMPLE))

@@ -65,7 +65,7 @@ def _print_words(report: Mapping[str, Any]) -> None:
             "over {interval_count:,} {interval_over}"
         )
     lines = (
-        "KL divergence    {kl_divergence:.4f}",
+        "KL divergence    {kl_divergence:z.4f}",
         "95% interval     " + interval,
         "Worst tokens     {kl_divergence_p99:.4f} at the 99th percentile, "
         "{kl_divergence_max:.4f} at most",
@@ -81,4 +81,4 @@ def _print_words(report: Mapping[str, Any]) -> None:
             print(f"\nKL divergence with only this {part} quantized")
             width = max(map(len, losses))
             for name, loss in losses.items():
-                print(f"  {name:{width}}  {loss:.5f}")
+                print(f"  {name:{width}}  {loss:z.5f}")
