@@ -71,8 +71,12 @@ def test_a_real_layer(request, card, kind):
     matrix = random_fp4(5760, 2880, kind, device="cuda")
     if card:
         request.getfixturevalue(card)
+    if kind == "nvfp4":
+        # Tensor cores truncate their sums, which the bound allows for only if many blocks count.
+        matrix = replace(matrix, scales=matrix.scales.clamp(min=32))
     if card and kind == "nvfp4":  # cuBLAS gets the weights of `dequantize`, which these keep exact
-        matrix = replace(matrix, global_scales=1 / (1024 << torch.arange(5760, device="cuda") % 4))
+        powers = 1 << (torch.arange(5760, device="cuda") % 4)
+        matrix = replace(matrix, global_scales=powers / 2**13)
     check_both_operators(matrix)
 
 
