@@ -136,7 +136,7 @@ def _ratio_steps(weight: PackedMatrix, rows: int) -> Tensor:
     format = weight.layout.format
     place = format.bits if format.bits <= 4 and not format.is_fp4 else 0
     is_shifted = torch.arange(rows, device=weight.data.device) % STRIP_ROWS >= STRIP_ROWS // 2
-    return 2.0 ** (is_shifted[:, None, None] * place)
+    return torch.where(is_shifted, 2.0**place, 1.0)[:, None, None]
 
 
 def _divided(numerator: float, denominators: Tensor) -> Tensor:
