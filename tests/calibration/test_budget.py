@@ -78,7 +78,7 @@ def test_a_plan_is_within_a_percent_of_any_size_and_never_over(source, family):
 def test_the_options_hold(source):
     overrides = {"*.1.*.o_proj": {"bits": 8}, "*.1.*.v_proj": {"bits": 8}}
     options = {"skip": ["*.0.mlp.*"], "overrides": overrides, "block_size": 64, "embedding_bits": 8}
-    budget, _ = budget_for(source(), 330_000, **options)
+    budget, _ = budget_for(source(), 315_000, **options)
     formats = budget.spend(made_up_harms(budget))
     assert formats["model.layers.0.mlp.down_proj"] is None
     assert (
