@@ -6,7 +6,7 @@ estimates from instruction counts.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from blockq_kernels.epilogue import IDENTITY, Epilogue
@@ -35,7 +35,6 @@ _TILE_SHAPES = [  # (tokens, strips)
 ]
 _INT8_TILE_SHAPES = [(32, 4), (64, 4), (64, 8), (128, 8)]
 _DECODE_DEPTHS = ((16, 4), (16, 3), (8, 4), (8, 3), (4, 4), (4, 3))  # (warps, stages)
-_DEEP_ROW_TILES, _LONG_ROW_TILES = 40, 96  # from where 6 stages pay, and 16 warps
 _PREFILL_DEPTHS = ((8, 3), (4, 3))
 _BUSY_WARPS = 24  # on one SM; more only lengthen the split-K reduction
 _MOST_TILES_IN_FLIGHT = 96  # for one CTA; more leave no room for the next kernel's early start
@@ -128,7 +127,7 @@ def mma_candidates(
         slice_warps = strips // warp_strips
         options = [
             Tiling(tile_tokens, warp_strips, slice_warps, warps // slice_warps, stages)
-            for warps, stages in _depths(layout, tokens, tile_tokens)
+            for warps, stages in (_DECODE_DEPTHS if tile_tokens <= 16 else _PREFILL_DEPTHS)
             if warps >= slice_warps and warps * warp_strips * stages <= _MOST_TILES_IN_FLIGHT
         ]
         options = [replace(t, activation_bits=activation_bits) for t in options]
@@ -136,15 +135,6 @@ def mma_candidates(
         options = [t for t in options if t.shared_bytes(layout) <= gpu.shared_bytes]
         if options and tile_tokens <= max(tokens, 8):
             yield options
-
-
-def _depths(layout: Layout, tokens: int, tile_tokens: int) -> Sequence[tuple[int, int]]:
-    if tile_tokens > 16:
-        return _PREFILL_DEPTHS
-    if tokens > 8 or layout.tiles >= _LONG_ROW_TILES or layout.format.bits > 4:
-        return _DECODE_DEPTHS
-    # Eight warps fetch most of a short row ahead of the PDL wait, and add up less than sixteen.
-    return [(8, 6)] * (layout.tiles >= _DEEP_ROW_TILES) + [*_DECODE_DEPTHS[2:]]
 
 
 def wgmma_candidates(
