@@ -23,6 +23,7 @@ from vllm_blockq.calibration.student import Slot, Student
 
 _ROWS = 64  # that are quantized in each format
 _DAMPING = 0.01  # of the mean diagonal, as in error feedback
+_LEFT_BY_CORRECTION = 0.4  # of a table's harm once its correction is fitted, as on SmolLM2-135M
 
 
 class _Fisher:
@@ -63,7 +64,8 @@ class _Fisher:
             rows = centred if format.rank else sample  # a correction holds the mean row
             plain = Format(format.bits, format.block_size, format.symmetric)
             error = dequantize(quantize_to(rows, plain, importance=importance)) - rows
-            return total / 2 * float(error.square().mean(0) @ (shares * left))
+            lost = total / 2 * float(error.square().mean(0) @ (shares * left))
+            return lost * (_LEFT_BY_CORRECTION if format.rank else 1)
 
         return {format: harm(format) for format in formats}
 
