@@ -1,10 +1,12 @@
-"""Draw the benchmarks' JSON."""
+"""Draw the benchmarks' results."""
 
+from itertools import cycle
 from statistics import geometric_mean
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.common.harness import weight_megabytes
 
@@ -58,6 +60,23 @@ def engine(report: Report) -> Figure:
     _grouped_bars(axes, [f"{model}\nbatch {batch}" for model, batch in cases], times)
     axes.tick_params("x", labelsize=6)
     axes.set(ylabel="Milliseconds")
+    axes.legend()
+    return figure
+
+
+def quality(points: list[dict[str, str]], setup: str) -> Figure:
+    figure, axes = _new_figure("KL divergence against size", {"setup": setup})
+    methods = dict.fromkeys(point["method"] for point in points)
+    for method, marker in zip(methods, cycle("osD^vPX")):
+        series = sorted((float(p["MB"]), float(p["KL"])) for p in points if p["method"] == method)
+        sizes, losses = zip(*series, strict=True)
+        # Nobody would choose a point that a smaller one beats, so the line passes it by.
+        best = [(size, kl) for n, (size, kl) in enumerate(series) if kl == min(losses[: n + 1])]
+        (line,) = axes.plot(*zip(*best, strict=True), marker=marker, markersize=5, label=method)
+        axes.plot(sizes, losses, marker, markersize=5, color=line.get_color(), fillstyle="none")
+    axes.set(xlabel="MB of tensors", ylabel="KL, in nats a token", yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.legend()
     return figure
 
