@@ -58,7 +58,7 @@ def engine(report: Report) -> Figure:
         if any(method in methods for methods in engines.values())
     }
     _grouped_bars(axes, [f"{model}\nbatch {batch}" for model, batch in cases], times)
-    axes.tick_params("x", labelsize=6)
+    axes.tick_params("x", labelsize=7, rotation=45)
     axes.set(ylabel="Milliseconds")
     axes.legend()
     return figure
@@ -77,7 +77,7 @@ def quality(points: list[dict[str, str]], setup: str) -> Figure:
     axes.set(xlabel="MB of tensors", ylabel="KL, in nats a token", yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.legend()
+    axes.legend(ncols=2, fontsize=8)
     return figure
 
 
