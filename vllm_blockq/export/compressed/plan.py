@@ -54,7 +54,7 @@ def plan_export(contents: Contents, cpu: bool) -> dict[str, Choice]:
         if is_experts and family == GPT_OSS:
             raise ValueError(
                 f"blockq cannot export gpt-oss's quantized experts, such as {names[0]}. "
-                "Quantize the float model with --skip '*.experts.*'."
+                "Quantize a BF16 source with --skip '*.experts.*'. vLLM serves one in MXFP4 itself."
             )
         if place and (isinstance(place.layer, nn.Embedding) or place.layer in heads):
             choice = _floats(
