@@ -13,13 +13,10 @@ from typing import Any
 
 import gguf
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
+from transformers import AutoModelForCausalLM
 
-from vllm_blockq.evaluation.scores import log_probabilities, score
-from vllm_blockq.evaluation.windows import SAMPLE, WINDOW_TOKENS, cut_windows, read_text
-
-WINDOWS = 8
+from benchmarks.conversion.scoring import Original
+from vllm_blockq.evaluation.windows import SAMPLE, WINDOW_TOKENS
 
 
 def write_float(model: Any, tokenizer: Any, path: Path) -> None:
@@ -76,18 +73,14 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=SAMPLE)
     options = parser.parse_args()
 
-    logging.disable_progress_bar()
-    original = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    windows = cut_windows(read_text(options.text, WINDOWS), tokenizer, original.config, WINDOWS)
-    expected = [log_probabilities(original, window) for window in windows]
-
+    original = Original(options.model, options.text)
+    tokenizer = original.tokenizer
     with TemporaryDirectory() as folder:
         source, text, matrix, out = (
             Path(folder, name) for name in ("float.gguf", "samples.txt", "imatrix.gguf", "out.gguf")
         )
         threads = torch.get_num_threads()
-        write_float(original, tokenizer, source)
+        write_float(original.model, tokenizer, source)
         text.write_text("".join(tokenizer.batch_decode(torch.load(options.samples))), "utf-8")
         reading = "--parse-special", "--no-ppl", "-c", WINDOW_TOKENS, "-t", threads
         run("llama-imatrix", "-m", source, "-f", text, "-o", matrix, *reading)
@@ -100,12 +93,9 @@ def main() -> None:
             model = AutoModelForCausalLM.from_pretrained(
                 folder, gguf_file=out.name, dtype=torch.float32
             )
-            found = (log_probabilities(model, window) for window in windows)
-            scores = score(zip(windows, expected, found, strict=True))
             print(
                 f"| {kind} | {tensors['token_embd.weight'].tensor_type.name} "
-                f"| {scores.kl_divergence:.4f} | {scores.top1_agreement:.1%} "
-                f"| {scores.perplexity:.2f} | {scores.float_perplexity:.2f} "
+                f"| {original.cells_for(model)} "
                 f"| {sum(each.n_bytes for each in tensors.values()) / 1e6:.1f} |",
                 flush=True,
             )

@@ -12,22 +12,20 @@ from tempfile import TemporaryDirectory
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import logging
 
 import vllm_blockq.hf  # noqa: F401
+from benchmarks.conversion.scoring import Original
 from blockq_kernels import dequantize
 from blockq_kernels.format import Format
 from blockq_kernels.quantizers.matrix import quantize_to
 from vllm_blockq.convert.driver import quantize_checkpoint
-from vllm_blockq.evaluation.scores import log_probabilities, score
-from vllm_blockq.evaluation.windows import SAMPLE, cut_windows, read_text
+from vllm_blockq.evaluation.windows import SAMPLE
 from vllm_blockq.modules import Module, Role
 from vllm_blockq.plan import plan
 from vllm_blockq.recipe import Recipe
 
-WINDOWS = 8
 RULES = ("plain", "load", "stored")
 
 Rule = Callable[[Tensor, Format], Tensor]
@@ -90,12 +88,7 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
     arguments = parser.parse_args()
 
-    logging.disable_progress_bar()
-    original = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    windows = cut_windows(read_text(arguments.text, WINDOWS), tokenizer, original.config, WINDOWS)
-    expected = [log_probabilities(original, window) for window in windows]
-
+    original = Original(arguments.model, arguments.text)
     print("| Bits | Block | Rule | KL | Top-1 | Perplexity | In float | MB |\n" + "|---" * 8 + "|")
     for bits, block_size in (map(int, each.split("/")) for each in arguments.formats):
         recipe = Recipe(bits=bits, block_size=block_size)
@@ -104,13 +97,10 @@ def main() -> None:
                 model, size = stored(arguments.model, recipe)
             else:
                 simulation = plain_rule if rule == "plain" else while_loading
-                model, size = simulated(original, recipe, simulation), None
-            found = (log_probabilities(model, window) for window in windows)
-            scores = score(zip(windows, expected, found, strict=True))
+                model, size = simulated(original.model, recipe, simulation), None
             print(
-                f"| {bits} | {block_size} | {rule} | {scores.kl_divergence:.4f} "
-                f"| {scores.top1_agreement:.1%} | {scores.perplexity:.2f} "
-                f"| {scores.float_perplexity:.2f} | {f'{size / 1e6:.1f}' if size else ''} |",
+                f"| {bits} | {block_size} | {rule} | {original.cells_for(model)} "
+                f"| {f'{size / 1e6:.1f}' if size else ''} |",
                 flush=True,
             )
 
