@@ -106,7 +106,8 @@ def main() -> None:
         default=["marlin", "humming"],
         help="or float; for MXFP4, also triton",
     )
-    parser.add_argument("--bits", choices=CODES, default="4", help="mxfp4 builds gpt-oss's layer")
+    codes = [each for each in CODES if each != "nvfp4"]  # for which no rival is built
+    parser.add_argument("--bits", choices=codes, default="4", help="mxfp4 builds gpt-oss's layer")
     parser.add_argument("--block-size", type=int, default=32)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--replays", type=int, help="more of them slow the largest cases")
