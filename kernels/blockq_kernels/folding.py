@@ -111,11 +111,9 @@ def _rotated_chunks(weight: PackedMatrix) -> Iterator[tuple[slice, Tensor, Tenso
 def _rotated_codes(fields: Fields, weight: PackedMatrix) -> tuple[Tensor, Tensor]:
     """Exact whole numbers as [row, run, column], and their scales as [row, run, 1]."""
     layout, run = weight.layout, rotated_run(weight.layout.format)
-    steps, scales = fields.steps(layout.format).flatten(1), fields.scales.float()
+    steps, scales = fields.steps(layout.format).flatten(1), fields.whole_scales()
     if layout.format.is_fp4:  # twice its values are whole
         steps, scales = steps.mul_(2), scales / 2
-    if fields.global_scales is not None:
-        scales *= fields.global_scales[:, None]
     codes = rotate(steps[:, : layout.columns], run).unflatten(1, (-1, run))
     scales = scales.repeat_interleave(layout.format.block_size // run, dim=1)
     return codes, F.pad(scales, (0, codes.shape[1] - scales.shape[1]))[..., None]

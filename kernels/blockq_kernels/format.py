@@ -188,6 +188,11 @@ class Fields:
             return e2m1.values_of(self.codes)
         return self.codes.float().sub_(self.zeros[..., None].float())
 
+    def whole_scales(self) -> Tensor:
+        """In float32. NVFP4's tools round the product of its two scales before a code meets it."""
+        scales = self.scales.float()
+        return scales if self.global_scales is None else scales * self.global_scales[:, None]
+
 
 def from_fields(chunks: Iterator[Fields], columns: int, format: Format) -> QuantizedMatrix:
     """Stack chunks of rows, compacting each in turn. The caller adds any correction or order."""

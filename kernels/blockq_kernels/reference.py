@@ -192,9 +192,7 @@ def apply_epilogue(epilogue: Epilogue, gate: Tensor, up: Tensor | None = None) -
 
 
 def _weights(fields: Fields, layout: Layout) -> Tensor:
-    weights = fields.steps(layout.format).mul_(fields.scales[..., None].float())
-    if fields.global_scales is not None:
-        weights *= fields.global_scales[:, None, None]
+    weights = fields.steps(layout.format).mul_(fields.whole_scales()[..., None])
     return weights.to(layout.scale_dtype).flatten(1)[:, : layout.columns]
 
 

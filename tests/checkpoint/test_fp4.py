@@ -12,13 +12,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import vllm_blockq.hf  # noqa: F401
-from blockq_kernels import dequantize
+from blockq_kernels import QuantizedMatrix, dequantize
+from blockq_kernels.bitstream import join_bytes
 from blockq_kernels.format import Format
 from support import foreign
 from support.decoding import decode
 from support.evaluating import byte_tokenizer
 from support.fp4 import NAMES, ROOT, decoded_by_transformers, save_gpt_oss, with_random_codes
-from support.matrices import DEVICES
+from support.matrices import DEVICES, HALF_TYPES
 from support.tiny_models import read_tensors, save_tiny, store, write_tensors
 from vllm_blockq import audit, evaluate, quantize_model
 from vllm_blockq.checkpoint.formats import open_checkpoint
@@ -41,31 +42,33 @@ def in_float32(checkpoint, module):
     return dequantize(checkpoint.matrix(module).to(dtype=torch.float32))
 
 
-def ours_and_the_tools(name):
+@pytest.mark.parametrize("name", NAMES)
+def test_weights_equal_those_that_the_tool_decodes(name):
     checkpoint, expected = open_checkpoint(ROOT / name), load_file(ROOT / name / "expected")
     sampled = [module for module in checkpoint.modules if f"{module}.weight" in expected]
     assert sampled
-    return [(in_float32(checkpoint, module), expected[f"{module}.weight"]) for module in sampled]
+    for module in sampled:
+        theirs = expected[f"{module}.weight"]
+        assert torch.equal(dequantize(checkpoint.matrix(module).to(dtype=theirs.dtype)), theirs)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("compressed")])
-def test_weights_are_those_that_llm_compressor_decodes(name):
-    for ours, theirs in ours_and_the_tools(name):
-        assert torch.equal(ours.to(theirs.dtype), theirs)
-
-
-def test_weights_are_within_one_float32_step_of_modelopts():
-    """It rounds the product of the two scales, and then the weight. We round only the weight."""
-    checkpoint, files = (
-        open_checkpoint(ROOT / "modelopt_nvfp4"),
-        read_tensors(ROOT / "modelopt_nvfp4"),
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_no_divisor_of_a_16_bit_model_moves_a_weight(dtype):
+    """llm-compressor finds it in the model's type. This tries each, on all codes and scales."""
+    step = torch.finfo(dtype).eps
+    divisors = 4096 * torch.arange(1, 2, step)
+    scales = torch.arange(127).byte().view(torch.float8_e4m3fn).bfloat16().expand(len(divisors), -1)
+    codes = join_bytes(torch.arange(16).byte(), 4).repeat(*scales.shape, 1)
+    sizes = {"columns": 127 * 16, "block_size": 16}
+    ours = QuantizedMatrix(codes, scales, **sizes, kind="nvfp4", global_scales=1 / divisors)
+    theirs = lifecycle.dequantize(
+        unpack_fp4_from_uint8(codes.flatten(1), ours.rows, ours.columns),
+        scales,
+        args=preset_name_to_scheme("NVFP4A16", ["Linear"]).weights,
+        global_scale=divisors[:, None, None],
+        dtype=torch.bfloat16,  # in which it decodes any model
     )
-    values = unpack_fp4_from_uint8(files[f"{DOWN}.weight"], 64, 128, torch.float64)
-    scales = files[f"{DOWN}.weight_scale"].double().repeat_interleave(16, 1)
-    exact = values * scales * files[f"{DOWN}.weight_scale_2"].double()
-    assert torch.equal(in_float32(checkpoint, DOWN), exact.float())
-    for ours, theirs in ours_and_the_tools("modelopt_nvfp4"):
-        assert torch.equal(ours.nextafter(theirs), theirs)
+    assert torch.equal(dequantize(ours), theirs)
 
 
 def test_a_reciprocal_is_within_two_epsilons_of_the_tools_division(tmp_path):

@@ -134,7 +134,7 @@ def decoded_nvfp4(parameters, name, columns):
     rows = packed.flatten(0, -2)
     values = unpack_fp4_from_uint8(rows, len(rows), columns).float().view(*packed.shape[:-1], -1)
     factors = 1 / divisors.view(*packed.shape[:-2], 1, -1).amax(-1, keepdim=True)
-    return (values * scales.float().repeat_interleave(16, -1) * factors).bfloat16()
+    return (values * (scales.float() * factors).repeat_interleave(16, -1)).bfloat16()
 
 
 def decoded(parameters, name, columns):

@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from blockq_kernels import QuantizedMatrix, dequantize, embedding, linear, pack, unpack
 from blockq_kernels.bitstream import join_bytes
 from blockq_kernels.format import Format
 from blockq_kernels.quantizers.matrix import quantize_to
 from blockq_kernels.slicing import pad_rows, stack, take_columns, take_rows
+from support.fp4 import ROOT
 from support.matrices import (
     DEVICES,
     FP4_BLOCK_SIZES,
@@ -52,6 +54,18 @@ def test_every_code_decodes_exactly_under_every_scale(hopper, kind, dtype):
     weight, want = pack(matrix), dequantize(matrix)
     assert torch.equal(embedding(torch.arange(32, device=hopper), weight), want)
     assert torch.equal(linear(F.one_hot(picks, matrix.columns).to(dtype), weight), want.T[picks])
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_a_lookup_gives_the_weights_that_modelopt_decodes(hopper, dtype):
+    """Its global scales put many next to a tie, where the order of the products shows."""
+    folder, name = ROOT / "modelopt_nvfp4", "model.layers.0.mlp.down_proj.weight"
+    stored, want = load_file(folder / "model.safetensors"), load_file(folder / "expected")[name]
+    (rows, columns), scales = want.shape, stored[f"{name}_scale"].to(dtype)
+    fp4 = {"kind": "nvfp4", "global_scales": stored[f"{name}_scale_2"].repeat(rows)}
+    codes = stored[name].view(*scales.shape, -1)
+    table = pack(QuantizedMatrix(codes, scales, columns=columns, block_size=16, **fp4).to(hopper))
+    assert torch.equal(embedding(torch.arange(rows, device=hopper), table).cpu(), want.to(dtype))
 
 
 @each_kind

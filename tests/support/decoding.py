@@ -26,7 +26,7 @@ def decode(checkpoint, name):
         return _minifloat(codes, 2, 1) * 2.0 ** (read("scales").float() - 127)[:, block]
     if module.format.kind == "nvfp4":
         scales = _minifloat(read("scales").float(), 4, 3)
-        return _minifloat(codes, 2, 1) * scales[:, block] * read("global_scale")
+        return _minifloat(codes, 2, 1) * (scales[:, block] * read("global_scale"))
     zeros = (
         2 ** (module.format.bits - 1) if module.format.symmetric else unpacked("qzeros")[:, block]
     )

@@ -36,3 +36,8 @@ __device__ inline u32 huge_scales(u32 word, u32 block) {
   return mask_and_flip(block % 2 ? word >> (8 - kPlace) : word << kPlace,
                        0xff * kBothHalves << kPlace, kType == kBfloat16 ? 0x7000 * kBothHalves : 0);
 }
+
+// What a code's value is multiplied by in row g, or with `half` in row g + 8.
+__device__ inline float whole_scale(u32 word, u32 block, u32 half, float row_scale) {
+  return widen_half<kFloat16>(huge_scales<kFloat16>(word, block), half) * (row_scale / (1 << 14));
+}

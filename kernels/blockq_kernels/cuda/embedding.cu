@@ -17,21 +17,21 @@ __device__ inline u32 word_at(const char* strip, u32 offset) {
 __device__ inline Words<4> decode_eight(const char* strip, u32 row_in_strip, u32 column) {
   const u32 g = row_in_strip % 8, tile = column / kTileColumns, block = column / kBlockSize;
   const u32 pair = column % kTileColumns / 8 * 2 + row_in_strip / 8;
-  const u32 scale_word = block % kTileBlocks / kWordScales;
-  const BlockDecoder decoder(word_at(strip, scales_offset(tile, g) + scale_word * 4),
-                             kSymmetric ? 0 : word_at(strip, zeros_offset(block, g)), block);
+  const u32 scales = word_at(strip, scales_offset(tile, g) + block % kTileBlocks / kWordScales * 4);
+  const u32 zeros = kSymmetric ? 0 : word_at(strip, zeros_offset(block, g));
   Words<4> weights;
 #pragma unroll
   for (int t = 0; t < 4; ++t) {
     const u32 first = codes_offset(tile, 4 * g + t);
-    weights.at[t] =
-        decoder.decode([&](u32 word) { return word_at(strip, first + word * 4); }, pair);
-  }
-  if constexpr (kFp4) {
-    const float scale = __uint_as_float(word_at(strip, kRowScalesStart + (2 * g + pair % 2) * 4));
-    for (u32& two : weights.at) {
-      two = narrow_pair<kScaleType>(widen_half<kScaleType>(two, 0) * scale,
-                                    widen_half<kScaleType>(two, 1) * scale);
+    const auto own_word = [&](u32 word) { return word_at(strip, first + word * 4); };
+    if constexpr (kFp4) {  // in the order of `Fields.whole_scales`
+      const u32 row_scale = word_at(strip, kRowScalesStart + (2 * g + pair % 2) * 4);
+      const float scale = whole_scale(scales, block, pair % 2, __uint_as_float(row_scale));
+      const u32 values = tiny_values<kFloat16>(own_word(pair / 4), pair % 4);
+      const auto weight = [&](int i) { return widen_half<kFloat16>(values, i) * (1 << 14) * scale; };
+      weights.at[t] = narrow_pair<kScaleType>(weight(0), weight(1));
+    } else {
+      weights.at[t] = BlockDecoder(scales, zeros, block).decode(own_word, pair);
     }
   }
   return weights;

@@ -37,10 +37,8 @@ struct Fold {
   __device__ static Fold of(u32 scale_word, u32 zero_word, u32 block, const RowTerms& rows,
                             int half) {
     const u32 place = half * kOddCodePlace;
-    const float scale = kFp4
-                            ? widen_half<kFloat16>(huge_scales<kFloat16>(scale_word, block), half) *
-                                  (rows.scales.at[half] / (1 << 15))
-                            : widen_half<kScaleType>(scale_word, half);
+    const float scale = kFp4 ? whole_scale(scale_word, block, half, rows.scales.at[half] / 2)
+                             : widen_half<kScaleType>(scale_word, half);
     const u32 ratio = __float2int_rn(scale * (rows.gains.at[half] / (1 << place)));
     const u32 own = zero_word >> block % kWordZeros * kZeroBits >> half * 16 & kCodeMask;
     const u32 zero = kFp4 ? kFp4Zero : kSymmetric ? 1 << (kBits - 1) : own;
