@@ -38,7 +38,7 @@ def run_matrix(matrix, gated=False, token_counts=(1, 9, 17, 33, 90, 129, 300, 11
             norm_linear(x, x, x[0], 0.5, weight.data, bias, w.key, IDENTITY.key)
 
 
-def run_experts(hidden, width, token_counts=(1, 2, 9, 40, 90, 300, 500, 1100), **format):
+def run_experts(hidden, width, token_counts=(1, 2, 9, 40, 90, 300, 500, 700, 900, 1700), **format):
     made = random_experts(16, 2, hidden, width, "cpu", bias=True, **format)
     tensors = ("up", "down", "up_bias", "down_bias")
     experts = replace(made, **{name: getattr(made, name).to(DEVICE) for name in tensors})
@@ -61,7 +61,7 @@ def run_codes(codes):
     run_matrix(random_codes(1001, 1111, codes), token_counts=(1, 17, 300))
     run_matrix(random_codes(6112, 203, codes), gated=True, token_counts=(1, 600))
     run_matrix(random_codes(6112, 203, codes), token_counts=(90, 600), bits=8)
-    run_experts(203, 77, (1, 9, 300), bits=codes)
+    run_experts(203, 77, (1, 9, 300, 900, 1700), bits=codes)
     run_shared_norm(codes)
 
 
@@ -75,7 +75,7 @@ def run_usual_cases():
     run_matrix(random_matrix(3001, 1101), token_counts=(129, 1100), bits=8)
     run_matrix(random_matrix(6112, 200, 2, 16), gated=True, token_counts=(300, 1100), bits=8)
     run_experts(203, 77, activation_bits=8)
-    run_experts(330, 136, bits=2, block_size=16, dtype=torch.float16)
+    run_experts(330, 136, bits=2, block_size=16, dtype=torch.float16, weigh_input=True)
     run_experts(1031, 32, bits=8, block_size=16, symmetric=True)
     for shape in [(1, 8), (5, 576), (7, 7176)]:
         x = randn(*shape, dtype=torch.bfloat16).to(DEVICE)

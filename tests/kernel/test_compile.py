@@ -36,7 +36,7 @@ from support.matrices import CARDS, FORMATS, RARER_CODES, format_of
 
 SHAPES = [(4096, 4096), (101, 1001), (49152, 576), (1, 1)]
 SMALL = embedding_variant(Layout(16, 64, Format(4, 32, True), torch.bfloat16))
-FOR_HOPPER = {"persistent_gemm", "linear_add", "normed_linear", "rope", "router"}
+FOR_HOPPER = {"persistent_gemm", "moe_scatter", "linear_add", "normed_linear", "rope", "router"}
 ELF = b"\x7fELF"
 
 
@@ -141,6 +141,12 @@ def report_on(variant, target):
     return jit._compile(program, options, ptx=False)[1]
 
 
+def assert_runs_freely(variant):
+    report = report_on(variant, "sm_90a")
+    assert " 0 bytes spill stores" in report
+    assert "serialized" not in report
+
+
 def barriers_of(variant, target):
     return int(re.search(r"used (\d+) barriers", report_on(variant, target))[1])
 
@@ -155,9 +161,18 @@ def barriers_of(variant, target):
 def test_a_large_batch_neither_spills_nor_serializes_its_wgmmas(tokens, epilogue, bits, codes):
     layout = Layout(6144, 4096, format_of(codes), torch.bfloat16, bits)
     tiling = choose_tiling(layout, tokens, CARDS["sm_90a"], epilogue, bits)
-    report = report_on(gemm_variant("linear", layout, tiling, torch.bfloat16, epilogue), "sm_90a")
-    assert " 0 bytes spill stores" in report
-    assert "serialized" not in report
+    assert_runs_freely(gemm_variant("linear", layout, tiling, torch.bfloat16, epilogue))
+
+
+@pytest.mark.parametrize(
+    "codes", [4, *(pytest.param(codes, marks=pytest.mark.slow) for codes in (2, 8, *RARER_CODES))]
+)
+@pytest.mark.parametrize("name", ["moe_up", "moe_down"])
+@pytest.mark.parametrize("size", [160, 256])
+def test_nor_does_a_large_group_of_routes(size, name, codes):
+    up = Layout(5760, 2880, format_of(codes), torch.bfloat16)
+    layout = ExpertsLayout(up, replace(up, rows=2880), GATED_SILU, 4)
+    assert_runs_freely(experts_variants(layout, "sm_90a")[name, size])
 
 
 @pytest.mark.parametrize(
@@ -185,7 +200,9 @@ def test_barriers_leave_room_for_eight_blocks_of_experts():
     assert max(barriers_of(variant, "sm_120") for variant in variants.values()) == 24 // 8
 
 
-@pytest.mark.parametrize("step", [("moe_up", 1), ("moe_up", 8), ("moe_down", 8), ("moe_down", 64)])
+@pytest.mark.parametrize(
+    "step", [("moe_up", 1), ("moe_up", 8), ("moe_up", 256), ("moe_down", 8), ("moe_down", 64)]
+)
 def test_a_kernel_whose_successor_reads_early_fences_before_it_lets_that_start(step):
     layout = experts_layout(1)
     variant = experts_variants(layout, "sm_90a")[step]

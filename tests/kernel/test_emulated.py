@@ -104,12 +104,17 @@ def test_every_code_and_zero_point_decodes_exactly_over_the_range_of_scales(dtyp
 
 @pytest.mark.parametrize(
     ("tokens", "kernels"),
-    [(1, "moe_up moe_down_sum"), (70, "moe_sort moe_up moe_down moe_sum")],
-    ids=["direct, on mma", "sorted, on wgmma"],
+    [
+        (1, "moe_up moe_down_sum"),
+        (20, "moe_sort moe_up moe_down moe_sum"),
+        (70, "moe_sort moe_scatter moe_up moe_down moe_sum"),
+        (420, "moe_sort moe_scatter persistent_gemm moe_down moe_sum"),
+    ],
+    ids=["direct, on mma", "gathered, on mma", "on wgmma", "persistent"],
 )
-@pytest.mark.parametrize("codes", [4, "mxfp4"])
-def test_experts(tokens, kernels, codes):
-    experts = random_experts(4, 2, 331, 77, "cpu", bias=True, bits=codes)
+@pytest.mark.parametrize(("codes", "weigh_input"), [(4, True), ("mxfp4", False)])
+def test_experts(tokens, kernels, codes, weigh_input):
+    experts = random_experts(4, 2, 331, 77, "cpu", bias=True, bits=codes, weigh_input=weigh_input)
     x, ids, weights = random_routes(tokens, experts)
     ids[::9, 0] = -1
     with emulated(H100) as launched:

@@ -104,7 +104,7 @@ def test_every_format_on_a_gpu(bits, dtype, symmetric, block_size):
     check_linear(random_matrix(3001, 1101, bits, block_size, symmetric, dtype, "cuda"), 300)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), zip(FP4_BLOCK_SIZES, HALF_TYPES, strict=True))
+@pytest.mark.parametrize(("kind", "dtype"), [*zip(FP4_BLOCK_SIZES, HALF_TYPES, strict=True)])
 def test_fp4(device, kind, dtype):
     matrix = random_fp4(96, 391, kind, dtype, device)
     check_linear(matrix, MANY)

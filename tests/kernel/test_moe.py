@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from blockq_kernels import PackedMatrix, unpack
+from blockq_kernels import PackedMatrix, reference, unpack
 from blockq_kernels.epilogue import Epilogue
 from blockq_kernels.experts import PackedExperts
 from blockq_kernels.heuristics.moe import group_size, group_sizes, most_groups, runs_direct
@@ -16,7 +16,9 @@ from support.matrices import CARDS, DEVICES, exact_weights, randn
 from support.mixtures import random_experts, random_routes
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
-TOKENS = (1, 2, 9, 40, 90, 300, 500, 1100)  # for 16 experts at top-2, these reach every kernel
+# For 16 experts at top-2, these reach every kernel.
+TOKENS = (1, 2, 9, 40, 90, 300, 500, 700, 900, 1700)
+EACH_WAY_IN = (1, 9, 300, 1700)  # on SM90: direct, gathered, scattered, and persistent
 GROUP_SIZES = group_sizes(CARDS["sm_90a"])
 
 
@@ -67,6 +69,10 @@ def check(experts, token_counts=TOKENS, formula=swiglu):
 def test_the_token_counts_reach_every_kernel():
     sizes = {1 if runs_direct(n, 2, 16) else group_size(2 * n, 16, GROUP_SIZES) for n in TOKENS}
     assert sizes == {1, *GROUP_SIZES}
+
+
+def test_an_expert_just_past_the_largest_group_gets_two_smaller_ones():
+    assert [group_size(mean * 8, 8, GROUP_SIZES) for mean in (192, 256, 384)] == [256, 160, 256]
 
 
 @pytest.mark.parametrize("size", GROUP_SIZES)
@@ -121,7 +127,7 @@ def test_formats_on_odd_shapes(device, hidden, width, bits, block_size, symmetri
 )
 def test_activations(device, activation, formula):
     experts = random_experts(16, 2, 128, 56, device, epilogue=activation, dtype=torch.float16)
-    check(experts, (1, 9), formula)
+    check(experts, EACH_WAY_IN, formula)
 
 
 @on_each_device
@@ -137,7 +143,7 @@ def test_each_expert_may_have_its_own_column_order(device, hidden):
     orders = randn(16, hidden, device=device).argsort().int()
     experts = replace(plain, layout=replace(plain.layout, reordered=True), input_orders=orders)
     prepare_experts(experts)
-    for tokens in (1, 9, 400):
+    for tokens in EACH_WAY_IN:
         x, ids, weights = random_routes(tokens, experts)
         ids[0, 0] = -1
         assert_is_mixture(moe(x, ids, weights, experts), x, ids, weights, experts)
@@ -145,11 +151,11 @@ def test_each_expert_may_have_its_own_column_order(device, hidden):
 
 @on_each_device
 def test_weights_on_the_input(device):
-    check(random_experts(16, 2, 128, 56, device, bias=True, weigh_input=True), (1, 9))
+    check(random_experts(16, 2, 128, 56, device, bias=True, weigh_input=True), EACH_WAY_IN)
 
 
 @on_each_device
-@pytest.mark.parametrize("tokens", [1, 2, 9, 200])
+@pytest.mark.parametrize("tokens", [2, 3400, *EACH_WAY_IN])
 def test_padding_strays_and_experts_of_other_devices_add_nothing(device, tokens):
     experts = random_experts(16, 2, 128, 56, device, bias=True)
     x, ids, weights = random_routes(tokens, experts)
@@ -169,10 +175,11 @@ def test_padding_strays_and_experts_of_other_devices_add_nothing(device, tokens)
 
 
 @on_each_device
-def test_no_tokens_and_all_tokens_on_one_expert(device):
+@pytest.mark.parametrize("tokens", [70, 900, 1700])
+def test_no_tokens_and_all_tokens_on_one_expert(device, tokens):
     experts = random_experts(16, 2, 128, 56, device)
     assert moe(*random_routes(0, experts), experts).shape == (0, 128)
-    x, ids, weights = random_routes(70, experts)
+    x, ids, weights = random_routes(tokens, experts)
     ids[:] = 15
     assert_is_mixture(moe(x, ids, weights, experts), x, ids, weights, experts)
 
@@ -214,12 +221,23 @@ def test_a_card_that_nvrtc_does_not_know():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1024, 4096])
+def test_gpt_oss_shape_fills_the_card(tokens):
+    experts = random_experts(32, 4, 2880, 2880, "cuda", bias=True, bits="mxfp4")
+    inputs = random_routes(tokens, experts)
+    y, want = moe(*inputs, experts), reference.moe(*inputs, experts, None).float()
+    # Both round at the same two places, so only a near tie falls the other way.
+    assert (y - want).norm(dim=1).max() <= torch.finfo(y.dtype).eps / 2 * want.norm(dim=1).mean()
+    assert torch.equal(y, moe(*inputs, experts))
+
+
+@pytest.mark.gpu
 def test_a_hidden_size_that_takes_the_wider_split():
     check(random_experts(16, 2, 4100, 40, "cuda"), (1, 9))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 9, 400])
+@pytest.mark.parametrize("tokens", EACH_WAY_IN)
 def test_replays_and_repeats_give_the_same_bits_and_load_nothing(monkeypatch, tokens):
     experts = random_experts(16, 2, 1024, 512, "cuda", symmetric=True)
     monkeypatch.setattr(jit, "load", lambda *_: pytest.fail("loaded a kernel in a call"))

@@ -28,7 +28,9 @@ __device__ inline Words<4> decode_eight(const char* strip, u32 row_in_strip, u32
       const u32 row_scale = word_at(strip, kRowScalesStart + (2 * g + pair % 2) * 4);
       const float scale = whole_scale(scales, block, pair % 2, __uint_as_float(row_scale));
       const u32 values = tiny_values<kFloat16>(own_word(pair / 4), pair % 4);
-      const auto weight = [&](int i) { return widen_half<kFloat16>(values, i) * (1 << 14) * scale; };
+      const auto weight = [&](int i) {
+        return widen_half<kFloat16>(values, i) * (1 << 14) * scale;
+      };
       weights.at[t] = narrow_pair<kScaleType>(weight(0), weight(1));
     } else {
       weights.at[t] = BlockDecoder(scales, zeros, block).decode(own_word, pair);

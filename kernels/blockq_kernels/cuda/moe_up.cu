@@ -2,8 +2,8 @@
 //
 // A CTA serves one group of sorted routes or, where kTokens is 1, one route straight from the
 // ids. Gate and up rows alternate, so the CTA that computes one has the other too.
-// A row of x serves kRoutesPerRow routes: all of its token's, unless `reorder.cu` made it.
-// INT8 codes come sorted instead, with any weight of a route in their scale.
+// With kGathered, a row of x serves kRoutesPerRow routes: all of its token's, unless `reorder.cu`
+// made it. Otherwise each route has a row, in sorted order. Any scales of the routes go likewise.
 // One more CTA than the GEMM needs relays the routing to the next kernel.
 
 #include "routing.cuh"
@@ -14,8 +14,7 @@ constexpr int kThreadsPerToken = kRows / kOwnRows;
 extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     moe_up(const int* ids, const int* expert_map, i64 id_count, i64 experts, const int* order,
            const Group* groups, i64 group_count, const char* matrices, const u16* bias, i64 rows,
-           const u16* x, const float* input_weights, u16* hidden, i64 hidden_stride,
-           const float* token_scales) {
+           const __grid_constant__ Input x, const float* scales, u16* hidden, i64 hidden_stride) {
   if (output_tile_index() == group_count * ceil_div(rows, kRows)) return pdl_relay();
   const OutputTile tile(output_tile_index(), group_count, rows);
   const int index = tile.token_tile;
@@ -26,12 +25,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
       kTokens == 1 ? Group{routing.expert_of(index), index, 1} : load_group(groups + index);
   if (group.expert == kNoExpert) return;
   const auto route_of = [&](int token) -> i64 {
+    if (!kGathered) return group.start + token;
     return kTokens == 1 ? index : load_fresh(order + group.start + min(token, group.count - 1));
   };
 
   const i64 matrix_bytes = i64(ceil_div(rows, kStripRows)) * kStripBytes;
   const auto row_of = [&](int token) -> i64 {
-    return kInt8 ? group.start + token : u32(route_of(token)) / kRoutesPerRow;
+    return kGathered ? u32(route_of(token)) / kRoutesPerRow : route_of(token);
   };
   const Mainloop mainloop(matrices + group.expert * matrix_bytes, rows, tile.first_row, x,
                           group.count, row_of);
@@ -44,11 +44,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
 #pragma unroll kSpan
   for (int token = epilogue_thread() / kThreadsPerToken; token < group.count;
        token += kEpilogueThreads / kThreadsPerToken) {
-    const float weight = kInt8           ? load_token_scale(token_scales, group.start + token)
-                         : input_weights ? load_fresh(input_weights + route_of(token))
-                                         : 1;
+    const float scale = kInt8 || scales ? load_fresh_cached(scales + route_of(token)) : 1;
     const Floats<kOwnRows> acc = mainloop.accumulators<kOwnRows>(token, own);
-    const auto value = [&](int i) { return acc.at[i] * weight + shifts.at[i]; };
+    const auto value = [&](int i) { return acc.at[i] * scale + shifts.at[i]; };
     Halves<kOwnRows / kBranches> outputs;
 #pragma unroll
     for (int i = 0; i < kOwnRows; i += kBranches) {

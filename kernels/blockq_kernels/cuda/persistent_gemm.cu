@@ -14,10 +14,11 @@
 
 static_assert(kWarpStrips == 1 && kSliceWarps == 8 && kSlices == 1, "a tile has 128 whole rows");
 static_assert(!kRank, "the epilogue has no correction");
-static_assert(!kGrouped || kInt8, "only INT8 routes come sorted");
 static_assert(kTokenUnit == 32, "with more heights, ptxas runs the wgmmas one by one");
 
 constexpr int kLeastTokens = kTokens / 2;  // below which decoding sets the time
+constexpr bool kScaled =
+    kInt8 || kGrouped;  // whether tokens may have scales, as a route's weight is
 
 // The producer warpgroup starts with the two store warps.
 constexpr int kTokensWarp = kSliceWarps + 2, kWeightsWarp = kSliceWarps + 3;
@@ -118,12 +119,12 @@ __device__ inline void load_terms(TileTerms& terms, u32 thread, const Problem& p
   const u32 place = strip_place(min(work.first_row / kStripRows + own.strip, problem.strips() - 1));
   const RowTerms rows = row_terms_of(problem.strip(work, place), own.g);
   if constexpr (kFp4) terms.row_scales[thread] = rows.scales;
-  if constexpr (kInt8) {
-    terms.gains[thread] = rows.gains;
+  if constexpr (kInt8) terms.gains[thread] = rows.gains;
+  if constexpr (kScaled) {
 #pragma unroll
     for (int token = thread; token < kTokens; token += Queue::kStoreThreads) {
       const int source = work.first_token + min(token, work.tokens - 1);
-      terms.token_scales[token] = load_fresh(token_scales + source);
+      terms.token_scales[token] = kInt8 || token_scales ? load_fresh(token_scales + source) : 1;
     }
   }
   if (bias) bias += i64(work.expert) * problem.rows;
@@ -211,7 +212,7 @@ struct Consumer {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const Floats<2> scales =
-            kInt8 ? token_scales[(first + group) * 4 + threadIdx.x % 4] : Floats<2>{1, 1};
+            kScaled ? token_scales[(first + group) * 4 + threadIdx.x % 4] : Floats<2>{1, 1};
         float outputs[2][2];  // by half, and then by token
 #pragma unroll
         for (int i = 0; i < 2; ++i) {

@@ -28,8 +28,8 @@ def choose_tilings(
         tilings["moe_down_sum", 1] = direct_down_tiling(layout.down, layout.top_k)
     for size in group_sizes(gpu, activation_bits):
         for name, matrix in (("moe_up", layout.up), ("moe_down", layout.down)):
-            gathers = name == "moe_up"
-            tilings[name, size] = grouped_tiling(matrix, size, gpu, gathers, activation_bits)
+            is_up = name == "moe_up"
+            tilings[name, size] = grouped_tiling(matrix, size, gpu, is_up, activation_bits)
     return tilings
 
 
@@ -47,13 +47,17 @@ def runs_direct(tokens: int, top_k: int, experts: int) -> bool:
 def group_sizes(gpu: Gpu, activation_bits: int = 16) -> tuple[int, ...]:
     if activation_bits == 8:
         return (128, MOST_TOKENS) if gpu.has_wgmma else (64,)
-    return (8, 16, 32, 64, 96, 128) if gpu.has_wgmma else (8, 16, 32, 64)
+    return (8, 16, 32, 64, 96, 128, 160, MOST_TOKENS) if gpu.has_wgmma else (8, 16, 32, 64)
 
 
 def group_size(routes: int, experts: int, sizes: tuple[int, ...]) -> int:
-    """A size with room for a busier expert than most: a second group reads the weights again."""
+    """The least size that holds a busier expert than most in the fewest groups.
+
+    Every further group reads the weights again.
+    """
     busy = _busy_expert(routes, experts)
-    return next((size for size in sizes if busy <= size), sizes[-1])
+    share = busy / math.ceil(busy / sizes[-1])
+    return next(size for size in sizes if share <= size)
 
 
 def most_groups(routes: int, experts: int, size: int) -> int:
@@ -74,14 +78,15 @@ def direct_down_tiling(layout: Layout, top_k: int) -> Tiling:
 
 
 def grouped_tiling(
-    layout: Layout, size: int, gpu: Gpu, gathers: bool, activation_bits: int = 16
+    layout: Layout, size: int, gpu: Gpu, is_up: bool, activation_bits: int = 16
 ) -> Tiling:
-    if gpu.has_wgmma and activation_bits == 8:
+    # The persistent GEMM writes 16 bits, which a part of the sum has only in INT8.
+    if gpu.has_wgmma and (activation_bits == 8 or (is_up and size == MOST_TOKENS)):
         return persistent_tiling(layout, size, gpu, activation_bits)
     if gpu.has_wgmma and size > 32:
-        # Gathering tokens is slower than a TMA load, so taller tiles share the cost.
-        warps = 8 if gathers and size > 64 else 4
-        return fitted_wgmma(size, 2, warps, layout, gpu)
+        most_for_two_strips = 128 if layout.format.bits == 8 else 160  # past which registers spill
+        warp_strips = 2 if size <= most_for_two_strips else 1
+        return fitted_wgmma(size, warp_strips, 8 if size > 128 else 4, layout, gpu)
     # Four warps. Short tiles spread more evenly; tall ones copy each token less often.
     slices = {8: 4, 16: 2, 32: 2, 64: 1}[size]
     tiling = Tiling(size, _warp_strips(layout), 4 // slices, slices, 3)
@@ -94,7 +99,7 @@ def grouped_tiling(
     has_memory_for_eight = tiling.shared_bytes(layout) <= gpu.shared_bytes_for(8)
     if size == 8 and not layout.format.symmetric and has_memory_for_eight:
         return replace(tiling, ctas_per_sm=8)
-    return replace(tiling, ctas_per_sm=3 if gathers else 1)
+    return replace(tiling, ctas_per_sm=3 if is_up else 1)
 
 
 def _busy_expert(routes: int, experts: int) -> float:

@@ -48,6 +48,11 @@ class Tiling:
         return self.slice_warps + 4 if self.wgmma else self.slices * self.slice_warps
 
     @property
+    def can_gather(self) -> bool:
+        """Whether it reads tokens from anywhere. TMA cannot, and INT8 codes are made in order."""
+        return not self.wgmma and self.activation_bits == 16
+
+    @property
     def step_tiles(self) -> int:
         return STEP_BYTES * 8 // self.activation_bits // TILE_COLUMNS
 

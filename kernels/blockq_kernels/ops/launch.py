@@ -91,7 +91,6 @@ def gemm_variant(
         "kCtasPerSm": tiling.ctas_per_sm,
         "kRasterGroup": _RASTER_TOKENS // tiling.tokens if tiling.tokens >= 64 else 0,
         "kSharedBytes": shared_bytes,
-        "kGathered": name == "moe_up" and tiling.activation_bits == 16,
         "kGateStrips": layout.strips // 2 if name.endswith("linear") and epilogue.gated else 0,
         "kFunction": FUNCTIONS.index(epilogue.function),
         "kGated": epilogue.gated,

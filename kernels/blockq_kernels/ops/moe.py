@@ -1,4 +1,4 @@
-"""The mixture of experts: two launches for a few tokens, four for any number, and six in INT8."""
+"""The mixture of experts: two launches for a few tokens, and four to six for any number."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -95,18 +95,23 @@ def moe_variants(
 ) -> dict[Step, jit.Variant]:
     """Every kernel of the layer, for activations of `dtype`."""
     routes_per_row = 1 if layout.reordered else layout.top_k
-    gemms = {
-        "moe_up": (layout.up, layout.epilogue, {"kRoutesPerRow": routes_per_row}),
-        "moe_down": (layout.down, IDENTITY, {}),
-        "moe_down_sum": (layout.down, IDENTITY, {"kTopK": layout.top_k}),
-    }
     variants = {}
     for (name, size), tiling in tilings.items():
-        matrix, epilogue, more = gemms[name]
+        is_up = name == "moe_up"
+        matrix, epilogue = (layout.up, layout.epilogue) if is_up else (layout.down, IDENTITY)
+        more = {
+            "moe_up": {"kRoutesPerRow": routes_per_row, "kGathered": tiling.can_gather},
+            "moe_down_sum": {"kTopK": layout.top_k},
+        }.get(name, {})
         variants[name, size] = launch.gemm_variant(name, matrix, tiling, dtype, epilogue, **more)
         if tiling.activation_bits == 8:
-            spread = more.get("kRoutesPerRow", 0)
+            spread = routes_per_row if is_up else 0
             variants[f"{name} input", size] = quantize_tokens_variant(matrix, dtype, spread)
+        elif is_up and not tiling.can_gather:
+            threads = launch.token_threads(ceil_div(matrix.columns, 2))  # for two passes
+            variants["moe_scatter", size] = launch.variant(
+                "moe_scatter", threads, kColumns=matrix.columns, kRoutesPerRow=routes_per_row
+            )
         if name == "moe_down":
             cta = (_SORT_THREADS, _SORT_BYTES * (experts + 1))
             variants["moe_sort", size] = launch.variant("moe_sort", *cta, kTokens=size)
@@ -209,8 +214,7 @@ def _launch(
     hidden = (x.new_empty if stride == layout.down.columns else x.new_zeros)(routes, stride)
     if direct:
         ctas = routes * row_tiles("moe_up", layout.up.rows) + _RELAY_CTAS
-        through_up: tuple[Any, ...] = (*up, x, input_weights, hidden, stride, None)
-        run("moe_up", ctas, *routing, None, None, routes, *through_up)
+        run("moe_up", ctas, *routing, None, None, routes, *up, x, input_weights, hidden, stride)
         ctas = len(y) * row_tiles("moe_down_sum", layout.down.rows)
         run("moe_down_sum", ctas, *routing, *down, hidden, output_weights, y)
         return
@@ -220,19 +224,25 @@ def _launch(
     ctas = min(ceil_div(routes, _SORT_THREADS), _MOST_SORT_CTAS)
     run("moe_sort", ctas, *routing, routes, order, places, groups, count)
 
-    scales, kernel, tiling = None, plan.kernels["moe_up", size], plan.tilings["moe_up", size]
+    width = layout.down.rows
+    parts = x.new_empty(routes, x.shape[1], dtype=launch.PART_TYPES[plan.activation_bits])
+    kernel, tiling = plan.kernels["moe_up", size], plan.tilings["moe_up", size]
+    scales = input_weights
     if int8:
         x, scales = quantize_routes(x, plan.kernels["moe_up input", size], places, input_weights)
+    elif not tiling.can_gather:
+        in_order = parts.view(x.dtype).view(-1, x.shape[1])[:routes]  # in memory that is idle
+        scales = None if input_weights is None else torch.empty_like(input_weights)
+        run("moe_scatter", len(x), x, places, input_weights, in_order, scales)
+        x = in_order
     if tiling.is_persistent:
         launch_persistent(kernel, tiling, up, (x, scales), hidden, groups)
     else:
         ctas = count * row_tiles("moe_up", layout.up.rows) + _RELAY_CTAS
-        through_up = (*up, x, input_weights, hidden, stride, scales)
+        through_up = (*up, launch.as_input(x, tiling), scales, hidden, stride)
         kernel.launch(ctas, *routing, order, groups, count, *through_up)
 
     kernel, tiling = plan.kernels["moe_down", size], plan.tilings["moe_down", size]
-    width, part_type = layout.down.rows, launch.PART_TYPES[plan.activation_bits]
-    parts = x.new_empty(routes, ceil_div(width, 8) * 8, dtype=part_type)
     if int8:
         hidden, scales = quantize_tokens(hidden, plan.kernels["moe_down input", size], _RELAY_CTAS)
     if tiling.is_persistent:

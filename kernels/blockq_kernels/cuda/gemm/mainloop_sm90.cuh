@@ -1,11 +1,11 @@
 // The warp-specialized main loop on Hopper's `wgmma`. `tile.cuh` describes its interface.
 //
-// kSliceWarps consumer warps multiply, as `wgmma.cuh` has it. Two or three warps of the producer
-// warpgroup fill the pipeline:
+// kSliceWarps consumer warps multiply, as `wgmma.cuh` has it. Two warps of the producer warpgroup
+// fill the pipeline. The tokens come by TMA, which pads them with zeros and needs them in order:
 //
 //     weights' warp --+                        +--> warp 0: kWarpStrips strips, all tokens
 //                     +--> full | stage | -----+--> warp 1: the next strips
-//     tokens' warps --+              empty <---+    ...
+//     tokens' warp ---+              empty <---+    ...
 //
 // Split-K: each of a cluster's kSlices CTAs takes a run of K, and the epilogue adds their
 // accumulators in a fixed order, through distributed shared memory.
@@ -17,52 +17,8 @@ constexpr int kEpilogueThreads = kSlices * kSliceThreads;
 constexpr int kSpan = 4;
 constexpr bool kHasSpareRegisters = false;
 
-using Budget = Registers<kGathered ? 48 : 40>;
-
-// The two ways in which producer warps bring a CTA's activations to `wgmma`, which leave the same
-// bytes in the pipeline. Each makes kArrivals on the barrier of a stage as that fills.
-template <bool kScattered>
-struct ActivationProducer;
-
-// Rows in order: one lane has TMA fetch a whole tile, and pad it with zeros.
-template <>
-struct ActivationProducer<false> {
-  using Input = TensorMap;
-  static constexpr int kWarps = 1, kArrivals = 1;
-
-  const TensorMap* x;
-  u32 stages;
-  int first_row, first_step;
-
-  template <typename RowOf>
-  __device__ ActivationProducer(u32 stages, const Input& x, int, RowOf row_of, u32 first_step)
-      : x(&x), stages(stages), first_row(row_of(0)), first_step(first_step) {
-    prefetch_tensor_map(&x);
-  }
-
-  __device__ void request(int step, int stage, u32 barrier) const {
-    if (!is_elected()) return;
-    arrive_after_bytes(barrier, kTokenStageBytes);
-    tma_load(stages + stage * kTokenStageBytes, x, first_row, (first_step + step) * kStepElements,
-             barrier);
-  }
-};
-
-// Rows from anywhere, which TMA cannot gather: every lane copies its share.
-template <>
-struct ActivationProducer<true> : ActivationPipeline<kTokens, 64, 1> {
-  using Input = const u16*;
-  using ActivationPipeline::ActivationPipeline;
-  static constexpr int kWarps = 2, kArrivals = 64;
-
-  __device__ void request(int step, int stage, u32 barrier) const {
-    ActivationPipeline::request(step, stage);
-    arrive_after_copies(barrier);
-  }
-};
-
-using Activations = ActivationProducer<kGathered>;
-using Input = Activations::Input;
+using Budget = Registers<40>;
+using Input = TensorMap;
 
 static_assert(kPipelineBarriersAt >= kPipelineBytes, "the pipeline fits");
 static_assert(kPipelineBarriersAt >= kTokens * kAccStride * 4, "the accumulators fit");
@@ -71,17 +27,16 @@ __device__ inline u32 output_tile_index() { return blockIdx.x / kSlices; }
 __device__ inline u32 slice() { return blockIdx.x % kSlices; }
 __device__ inline u32 epilogue_thread() { return slice() * kSliceThreads + threadIdx.x; }
 
-template <typename RowOf>
 struct Mainloop {
   u32 warp;  // from a shuffle, which tells the compiler that the whole warp agrees
   int first_step, steps, strips;
   Weights weights;
   const Input& x;
-  int tokens;
-  RowOf row_of;
+  int first_token;
   WarpRows own_rows;
 
-  __device__ Mainloop(const char* matrix, i64 rows, u32 first_row, const Input& x, int tokens,
+  template <typename RowOf>
+  __device__ Mainloop(const char* matrix, i64 rows, u32 first_row, const Input& x, int,
                       RowOf row_of)
       : warp(__shfl_sync(0xffffffff, threadIdx.x / 32, 0)),
         first_step(slice() * kSteps / kSlices),
@@ -91,8 +46,7 @@ struct Mainloop {
                 matrix + i64(strip_place(first_row / kStripRows)) * kStripBytes,
                 first_step * kStepTiles, warp * kWarpStrips),
         x(x),
-        tokens(tokens),
-        row_of(row_of) {
+        first_token(row_of(0)) {
     load_row_terms(own_rows, matrix, [&](int s) {
       return strip_place(first_row / kStripRows + min(int(warp) * kWarpStrips + s, strips - 1));
     });
@@ -105,16 +59,21 @@ struct Mainloop {
 
   // The producers do all their work here, and do not return.
   __device__ void prologue() const {
-    PipelineState::init(32 + Activations::kArrivals, kSliceThreads);
+    PipelineState::init(32 + 1, kSliceThreads);  // each lane of the weights' warp, and TMA
     __syncthreads();
 
     if (warp >= kSliceWarps) {
       Budget::give();
       PipelineState state;
-      if (warp < kSliceWarps + Activations::kWarps) {
-        const Activations producer(shared_start(), x, tokens, row_of, first_step);
+      if (warp == kSliceWarps) {
+        prefetch_tensor_map(&x);
         pdl_wait();
-        state.fill(steps, [&](int step) { producer.request(step, state.stage, state.full()); });
+        state.fill(steps, [&](int step) {
+          if (!is_elected()) return;
+          arrive_after_bytes(state.full(), kTokenStageBytes);
+          tma_load(shared_start() + state.stage * kTokenStageBytes, &x, first_token,
+                   (first_step + step) * kStepElements, state.full());
+        });
       } else if (warp == kThreads / 32 - 1) {
         // Weights do not depend on the previous kernel, so they need not wait for it.
         state.fill(steps, [&](int step) {

@@ -89,7 +89,6 @@ __device__ inline PipelineState multiply(Accumulator (&acc)[kWarpStrips][kGroups
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, last = state, state = state.next()) {
     state.wait_until_full();
-    if (kGathered) fence_shared();
     PackedStep packed[kWarpStrips];
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) packed[s] = weights.read(state.stage, s);

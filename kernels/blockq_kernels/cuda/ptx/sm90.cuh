@@ -89,7 +89,7 @@ __device__ inline void wait_for_wgmma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeftInFlight) : "memory");
 }
 
-// Between writing shared memory and the `wgmma` that reads it.
+// Between writing shared memory and its use by TMA.
 __device__ inline void fence_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
