@@ -76,6 +76,10 @@ def check_options(recipe: Recipe, changing: Collection[str]) -> None:
             )
     if not changing and recipe not in (Recipe(), Recipe(embedding_bits=FLOAT_BITS)):
         logger.warning("blockq: the options have no effect, as the tables are quantized already.")
+    elif recipe.bits != Recipe().bits:
+        logger.warning(
+            "blockq: the checkpoint's own codes keep their width, whatever the option bits says."
+        )
 
 
 def _format(module: Module, recipe: Recipe, tied: bool) -> Format | None:

@@ -140,6 +140,12 @@ def test_options_cannot_reach_the_layers(tmp_path, caplog):
     assert "the options have no effect" in caplog.text
 
 
+@pytest.mark.parametrize("options", [{"bits": 8}, {"embedding_bits": 8}])
+def test_a_width_that_the_layers_do_not_get_is_pointed_out(tmp_path, caplog, options):
+    convert(ROOT / "gptq", tmp_path, options)
+    assert ("own codes keep their width" in caplog.text) == ("bits" in options)
+
+
 def test_inspect_counts_the_stored_bytes(capsys):
     inspect(str(ROOT / "gptq_act_order"), as_json=True)
     report = json.loads(capsys.readouterr().out)
