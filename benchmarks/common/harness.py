@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from cuda.bindings import driver
 
-from blockq_kernels import PackedMatrix, pack
+from blockq_kernels import PackedMatrix, e2m1, pack
 from blockq_kernels.format import WIDTHS, Format
 from blockq_kernels.layout import Layout
 from blockq_kernels.quantizers.matrix import quantize_to
@@ -24,16 +24,13 @@ SHAPES = {
     "8b.down": (4096, 14336),
 }
 _PAST_L2_BYTES = 256 << 20
-_FP4_BLOCK_SIZES = {"mxfp4": 32, "nvfp4": 16}
-CODES = (*map(str, WIDTHS), *_FP4_BLOCK_SIZES)
+CODES = (*map(str, WIDTHS), *e2m1.BLOCK_SIZES)
 _MANY_TOKENS = 1024  # from here on, arithmetic sets the time and the cache does not matter
 
 
 def format_of(codes: str, block_size: int, symmetric: bool) -> Format:
     """`codes` is a width, or a kind of FP4, which has its own blocks."""
-    if codes in _FP4_BLOCK_SIZES:
-        return Format(4, _FP4_BLOCK_SIZES[codes], True, kind=codes)
-    return Format(int(codes), block_size, symmetric)
+    return Format(int(codes), block_size, symmetric) if codes.isdigit() else Format.fp4(codes)
 
 
 def copies_past_l2(matrix_bytes: int) -> int:

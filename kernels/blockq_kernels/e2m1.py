@@ -12,7 +12,8 @@ from torch import Tensor
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 SIGN = 8
-SCALE_TYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}  # as they are stored
+BLOCK_SIZES = {"mxfp4": 32, "nvfp4": 16}  # as they are stored
+SCALE_TYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}  # likewise
 
 _SPARE_BITS = 7
 _TOP = 2.0**15  # float16's last binade, where a row's largest scale goes

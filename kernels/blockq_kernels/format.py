@@ -45,6 +45,10 @@ class Format:
                 "column_order"
             )
 
+    @staticmethod
+    def fp4(kind: str) -> "Format":
+        return Format(4, e2m1.BLOCK_SIZES[kind], True, kind=kind)
+
     @property
     def is_fp4(self) -> bool:
         return self.kind != "int"

@@ -133,7 +133,7 @@ def test_cuts_and_stacks_keep_each_rows_weights(kind, start, stop):
 @each_kind
 def test_rounding_to_fp4_is_about_as_close_as_four_bits_can_be(kind):
     weight = randn(40, 203) * torch.logspace(-3, 3, 40)[:, None]
-    matrix = quantize_to(weight, Format(4, FP4_BLOCK_SIZES[kind], True, kind=kind))
+    matrix = quantize_to(weight, Format.fp4(kind))
     assert ((dequantize(unpack(pack(matrix))) - weight).norm(dim=1) < weight.norm(dim=1) / 6).all()
 
 

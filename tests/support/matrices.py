@@ -8,6 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from blockq_kernels import Correction, QuantizedMatrix, dequantize, embedding, linear, pack
+from blockq_kernels.e2m1 import BLOCK_SIZES as FP4_BLOCK_SIZES
 from blockq_kernels.format import BLOCK_SIZES, WIDTHS, Format, ceil_div
 from blockq_kernels.runtime.device import Gpu
 
@@ -27,7 +28,6 @@ FORMATS = [
     *itertools.product(sorted({*WIDTHS} - {*ODD_WIDTHS}), HALF_TYPES, [False, True], BLOCK_SIZES),
     *[*itertools.product(ODD_WIDTHS, HALF_TYPES, [False, True], BLOCK_SIZES)][1::3],
 ]
-FP4_BLOCK_SIZES = {"mxfp4": 32, "nvfp4": 16}
 RARER_CODES = (*ODD_WIDTHS, *FP4_BLOCK_SIZES)
 TOKENS = (1, 3, 8, 9, 16, 17, 33, 64, 90, 100, 129, 256, 300, 400)
 MANY_TOKENS = (600, 1000, 1500, 2100, 4200)  # with those, they reach every kernel
@@ -106,7 +106,7 @@ def random_codes(rows, columns, codes, dtype=torch.bfloat16, device="cpu"):
 
 def format_of(codes, block_size=32, symmetric=False):
     if codes in FP4_BLOCK_SIZES:
-        return Format(4, FP4_BLOCK_SIZES[codes], True, kind=codes)
+        return Format.fp4(codes)
     return Format(codes, block_size, symmetric)
 
 

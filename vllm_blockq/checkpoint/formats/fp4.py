@@ -15,7 +15,7 @@ from blockq_kernels.format import Format, QuantizedMatrix
 from vllm_blockq.checkpoint.formats.parts import Parts
 from vllm_blockq.checkpoint.manifest import MatrixHeader
 
-MXFP4, NVFP4 = Format(4, 32, True, kind="mxfp4"), Format(4, 16, True, kind="nvfp4")
+MXFP4, NVFP4 = Format.fp4("mxfp4"), Format.fp4("nvfp4")
 
 
 @dataclass(frozen=True)
