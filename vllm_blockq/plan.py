@@ -76,9 +76,10 @@ def check_options(recipe: Recipe, changing: Collection[str]) -> None:
             )
     if not changing and recipe not in (Recipe(), Recipe(embedding_bits=FLOAT_BITS)):
         logger.warning("blockq: the options have no effect, as the tables are quantized already.")
-    elif recipe.bits != Recipe().bits:
+    elif recipe.symmetric or recipe.model_fields_set & {"bits", "block_size"}:
         logger.warning(
-            "blockq: the checkpoint's own codes keep their width, whatever the option bits says."
+            "blockq: the checkpoint's own codes stay as they are. The options apply only to the "
+            "modules that blockq quantizes, such as a float table."
         )
 
 

@@ -140,10 +140,13 @@ def test_options_cannot_reach_the_layers(tmp_path, caplog):
     assert "the options have no effect" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{"bits": 8}, {"embedding_bits": 8}])
-def test_a_width_that_the_layers_do_not_get_is_pointed_out(tmp_path, caplog, options):
+@pytest.mark.parametrize(
+    ("options", "is_told"),
+    [({"bits": 4}, True), ({"symmetric": True}, True), ({"symmetric": False}, False)],
+)
+def test_a_format_that_the_layers_do_not_get_is_pointed_out(tmp_path, caplog, options, is_told):
     convert(ROOT / "gptq", tmp_path, options)
-    assert ("own codes keep their width" in caplog.text) == ("bits" in options)
+    assert ("own codes stay as they are" in caplog.text) == is_told
 
 
 def test_inspect_counts_the_stored_bytes(capsys):
