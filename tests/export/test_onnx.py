@@ -93,8 +93,7 @@ def test_fp4_is_widened_and_no_scale_is_rounded(tmp_path, kind, family):
     assert "Widened to 8 bits" in next(line for line in result.growth if TABLE in line)
     graph = ir.load(result.folder / "model.onnx").graph
     held = {n: torch.tensor(v.const_value.numpy()) for n, v in graph.initializers.items()}
-    scales = held[f"{TABLE}.scales"] * held.get(f"{TABLE}.global_scale", 1)
-    weight = (held[f"{TABLE}.codes"] - 128.0) * scales[..., None]
+    weight = (held[f"{TABLE}.codes"] - 128.0) * held[f"{TABLE}.scales"][..., None]
     assert torch.equal(weight.flatten(1), dequantize(matrix.to(dtype=torch.float32)))
 
 

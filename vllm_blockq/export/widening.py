@@ -30,7 +30,7 @@ def holds(new: Format, old: Format) -> bool:
 def widened(matrix: QuantizedMatrix, format: Format) -> QuantizedMatrix:
     """Recode a matrix in an integer format that `holds` it. Its correction and column order stay.
 
-    NVFP4's global scale is left to the caller, since a block's scale would round it.
+    NVFP4's scales become float32, which holds them with the global scale.
     """
     if format == matrix.format:
         return matrix
@@ -44,6 +44,7 @@ def widened(matrix: QuantizedMatrix, format: Format) -> QuantizedMatrix:
         if matrix.format.is_fp4:
             middle = middle_code(_BITS_FOR_FP4)
             codes = (2 * old.steps(matrix.format) + middle).byte()
+            scales = scales if old.global_scales is None else old.whole_scales()
             scales, zeros = scales / 2, zeros + middle
         if format.symmetric:
             codes = codes + (middle_code(format.bits) - zeros[..., None])

@@ -3,13 +3,12 @@
     MatMul  ->  [Gather of the column order] MatMulNBits [+ x right' left' + x mean']
     Gather  ->  GatherBlockQuantized [Slice] [Gather of the order] [+ left[ids] right + mean]
 
-NVFP4's global scale multiplies the result of either.
 Each tensor is read only as the graph is saved. A tied table's serve both of its nodes.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -78,7 +77,6 @@ class Weights:
         # Without an accuracy_level, the activations stay in float32.
         sizes = {"K": columns, "N": count, "bits": format.bits, "block_size": format.block_size}
         y = op("MatMulNBits", [x, codes, *grid], sizes, domain=_MICROSOFT)
-        y = self._times_global_scale(y, rows)
         if not format.rank:
             return y
         left, right, mean = self._correction(rows)
@@ -95,7 +93,6 @@ class Weights:
         axes = {"gather_axis": 0, "quantize_axis": 1}
         sizes = {"bits": format.bits, "block_size": format.block_size}
         y = op("GatherBlockQuantized", [flat, ids, *grid], axes | sizes, domain=_MICROSOFT)
-        y = self._times_global_scale(y, rows)
         if columns < blocks * format.block_size:
             y = op("Slice", [y, *map(self._integers, (0, columns, -1))])
         if format.reordered:
@@ -105,13 +102,6 @@ class Weights:
             return y
         left, right, mean = self._correction(rows)
         return op("Add", [y, op("Add", [op("MatMul", [op("Gather", [left, ids]), right]), mean])])
-
-    def _times_global_scale(self, y: ir.Value, rows: Rows) -> ir.Value:
-        checkpoint = self._contents.checkpoint
-        if checkpoint.modules[rows.name].format.kind != "nvfp4":
-            return y
-        read = partial(checkpoint.global_scale, rows.name)
-        return self._tape.op("Mul", [y, self._initializer(rows, "global_scale", _FLOAT, [1], read)])
 
     def _times_transposed(self, x: ir.Value | None, matrix: ir.Value) -> ir.Value:
         return self._tape.op("FusedMatMul", [x, matrix], {"transB": 1}, domain=_MICROSOFT)
