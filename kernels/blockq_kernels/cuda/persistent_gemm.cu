@@ -17,8 +17,9 @@ static_assert(!kRank, "the epilogue has no correction");
 static_assert(kTokenUnit == 32, "with more heights, ptxas runs the wgmmas one by one");
 
 constexpr int kLeastTokens = kTokens / 2;  // below which decoding sets the time
-constexpr bool kScaled =
-    kInt8 || kGrouped;  // whether tokens may have scales, as a route's weight is
+
+// Whether tokens may have scales. At 16 bits, that is a route's weight on its input.
+constexpr bool kScaled = kInt8 || kGrouped;
 
 // The producer warpgroup starts with the two store warps.
 constexpr int kTokensWarp = kSliceWarps + 2, kWeightsWarp = kSliceWarps + 3;

@@ -16,8 +16,7 @@ __device__ inline u16 narrow_pair_to_e4m3(float low, float high) {
 
 // ---- Tensor cores ----
 
-// The matrix descriptor of tokens that lie 128 bytes apart, swizzled as `ActivationPipeline` has
-// them.
+// The matrix descriptor of tokens that lie 128 bytes apart, in TMA's 128-byte swizzle.
 __device__ inline u64 matrix_descriptor(u32 shared_address) {
   constexpr u64 kSwizzle128 = 1ull << 62, kEightTokens = u64(8 * 128 / 16) << 32;
   return kSwizzle128 | kEightTokens | (shared_address & 0x3ffff) / 16;
