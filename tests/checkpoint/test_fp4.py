@@ -18,7 +18,14 @@ from blockq_kernels.format import Format
 from support import foreign
 from support.decoding import decode
 from support.evaluating import byte_tokenizer
-from support.fp4 import NAMES, ROOT, decoded_by_transformers, save_gpt_oss, with_random_codes
+from support.fp4 import (
+    NAMES,
+    ROOT,
+    decoded_by_transformers,
+    in_float32,
+    save_gpt_oss,
+    with_random_codes,
+)
 from support.matrices import DEVICES, HALF_TYPES
 from support.tiny_models import read_tensors, save_tiny, store, write_tensors
 from vllm_blockq import audit, evaluate, quantize_model
@@ -36,10 +43,6 @@ EXACT = foreign.FLOAT_TABLE | {"skip": ["*.self_attn.*"]}
 
 MXFP4, NVFP4 = Format(4, 32, True, kind="mxfp4"), Format(4, 16, True, kind="nvfp4")
 EPSILON = torch.finfo(torch.float32).eps
-
-
-def in_float32(checkpoint, module):
-    return dequantize(checkpoint.matrix(module).to(dtype=torch.float32))
 
 
 @pytest.mark.parametrize("name", NAMES)

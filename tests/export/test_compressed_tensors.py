@@ -119,11 +119,7 @@ def test_nvfp4_goes_back_as_it_came(tmp_path, name):
     assert "needs a GPU for these experts, FP4" in result.limits[0]
     assert "global scale" not in " ".join(result.limits)
     for module in before.modules:
-        assert torch.equal(in_float32(after, module), in_float32(before, module))
-
-
-def in_float32(checkpoint, module):
-    return dequantize(checkpoint.matrix(module).to(dtype=torch.float32))
+        assert torch.equal(fp4.in_float32(after, module), fp4.in_float32(before, module))
 
 
 def without_reciprocal(folder):
@@ -171,7 +167,7 @@ def test_nvfp4_that_vllm_would_change_becomes_float32(tmp_path, save, cpu, cause
     result = export(stored, "compressed-tensors", cpu=cpu)
     assert any(cause in line for line in result.growth)
     weight = read_tensors(result.folder)[f"{query}.weight"]
-    assert torch.equal(weight, in_float32(open_checkpoint(stored), query))
+    assert torch.equal(weight, fp4.in_float32(open_checkpoint(stored), query))
 
 
 @pytest.mark.parametrize("cpu", [False, True])

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
-from blockq_kernels import e2m1
+from blockq_kernels import dequantize, e2m1
 from support.families import FAMILIES
 from support.tiny_models import edit_config, read_tensors, write_tensors
 
@@ -67,6 +67,10 @@ def with_random_codes(folder, kind, is_coded=is_projection, shares=False):
     settings["config_groups"]["group_0"]["targets"] = ["Linear", "Embedding"]
     edit_config(folder, lambda config: config.update(quantization_config=settings))
     return folder
+
+
+def in_float32(checkpoint, module):
+    return dequantize(checkpoint.matrix(module).to(dtype=torch.float32))
 
 
 def decoded_by_transformers(folder):
